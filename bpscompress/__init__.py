@@ -1,0 +1,1 @@
+from .compression.compressor import Compressor

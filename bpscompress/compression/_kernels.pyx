@@ -1,0 +1,173 @@
+# cython: language_level=3
+"""Checks buffers, drops the GIL and calls the kernels."""
+
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
+from libcpp cimport bool
+
+
+cdef extern from "payload.h" namespace "bps" nogil:
+    cdef enum class Codec(uint8_t):
+        none, onebit, topk, randomk
+
+    cdef enum class Type(uint8_t):
+        float32, float16, bfloat16, float64, integer
+
+    cdef enum class KernelSet:
+        portable, avx2
+
+    cdef struct Format:
+        Codec codec
+        Type values
+        bool scaling, plain
+        size_t n, k
+        uint64_t key
+
+    cdef cppclass Input:
+        const void* data
+        Type type
+        double scale, divisor
+        float mu, ratio
+        float* momentum
+        float* residual
+        float* owed
+
+    cdef cppclass Output:
+        void* data
+        Type type
+        double divisor, scale
+        bool add
+
+    size_t width(Type)
+    bool supported(KernelSet)
+    size_t payload_size(const Format&)
+    bool encode(KernelSet, const Format&, const Input&, uint32_t, uint8_t*) except +
+    void check(const Format&, const uint8_t*, size_t) except +
+    bool decode(KernelSet, const Format&, const uint8_t*, size_t, const Output&) except +
+
+
+cdef dict SETS = {"avx2": <int>KernelSet.avx2, "portable": <int>KernelSet.portable}
+cdef dict CODECS = {
+    "none": <int>Codec.none,
+    "onebit": <int>Codec.onebit,
+    "topk": <int>Codec.topk,
+    "randomk": <int>Codec.randomk,
+}
+cdef dict TYPES = {
+    "float32": <int>Type.float32,
+    "float16": <int>Type.float16,
+    "bfloat16": <int>Type.bfloat16,
+    "float64": <int>Type.float64,
+    "integer": <int>Type.integer,
+}
+
+# Below this many elements, getting the GIL back would take longer than the kernel does.
+cdef size_t LONG_CALL = 16384
+
+
+def available():
+    """The kernel sets that this processor can run, the best first."""
+    return [name for name, number in SETS.items() if supported(<KernelSet><int>number)]
+
+
+cdef class Buffer:
+    cdef Py_buffer view
+    cdef bint held
+
+    def __dealloc__(self):
+        if self.held:
+            PyBuffer_Release(&self.view)
+
+
+cdef Buffer borrow(object owner, int flags, Py_ssize_t size):
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    PyObject_GetBuffer(owner, &buffer.view, flags)
+    buffer.held = True
+    if size >= 0 and buffer.view.len != size:
+        raise BufferError(f"expected {size} bytes, not {buffer.view.len}")
+    return buffer
+
+
+cdef Buffer borrow_state(object owner, size_t n):
+    cdef Buffer buffer = borrow(owner, PyBUF_WRITABLE, 4 * n)
+    if <uintptr_t>buffer.view.buf % 4:
+        raise BufferError("momentum and residual must be aligned")
+    return buffer
+
+
+cdef class Kernel:
+    """One partition's codec. Holds no state, so threads may share it."""
+
+    cdef KernelSet set
+    cdef Format format
+    cdef readonly size_t payload_size
+
+    def __cinit__(self, str kernels, str codec, str values, size_t n, size_t k, uint64_t key,
+                  bint scaling, bint plain):
+        if kernels not in available():
+            raise ValueError(f"this processor cannot run the {kernels} kernels")
+        if n >= 2**31 or k > n or (k > 0) != (n > 0 and codec in ("topk", "randomk")):
+            raise ValueError(f"{codec} cannot keep {k} of {n} elements")
+        if values in ("float64", "integer") and codec != "none":
+            raise ValueError(f"{codec} cannot send {values}")
+        self.set = <KernelSet><int>SETS[kernels]
+        self.format = Format(
+            <Codec><int>CODECS[codec], <Type><int>TYPES[values], scaling, plain, n, k, key
+        )
+        self.payload_size = payload_size(self.format)
+
+    cdef Type array_type(self, str name) except *:
+        cdef Type type = <Type><int>TYPES[name], values = self.format.values
+        cdef bint exact = values == Type.float64 or values == Type.integer
+        if type == Type.bfloat16 or ((exact or type == Type.integer) and type != values):
+            raise TypeError(f"this kernel cannot take {name}")
+        return type
+
+    def encode(self, data, str type, payload, uint32_t round, double scale, double divisor,
+               float mu, momentum, float ratio, residual, float owed):
+        """Returns whether x was finite, and what is now owed to the residual."""
+        cdef size_t n = self.format.n
+        cdef Input source
+        cdef Buffer m, e
+        cdef bool finite
+        source.type = self.array_type(type)
+        cdef Buffer x = borrow(data, PyBUF_SIMPLE, n * width(source.type))
+        cdef Buffer out = borrow(payload, PyBUF_WRITABLE, self.payload_size)
+        source.data, source.scale, source.divisor = x.view.buf, scale, divisor
+        source.mu, source.ratio, source.owed = mu, ratio, &owed
+        if momentum is not None:
+            m = borrow_state(momentum, n)
+            source.momentum = <float*>m.view.buf
+        if residual is not None:
+            e = borrow_state(residual, n)
+            source.residual = <float*>e.view.buf
+        if n < LONG_CALL:
+            finite = encode(self.set, self.format, source, round, <uint8_t*>out.view.buf)
+        else:
+            with nogil:
+                finite = encode(self.set, self.format, source, round, <uint8_t*>out.view.buf)
+        return finite, owed
+
+    def check(self, payload):
+        """Raises ValueError for a payload that `decode` would refuse."""
+        cdef Buffer p = borrow(payload, PyBUF_SIMPLE, -1)
+        with nogil:
+            check(self.format, <uint8_t*>p.view.buf, p.view.len)
+
+    def decode(self, payload, data, str type, double divisor, double scale, bint add):
+        """Returns False for a flagged payload, and raises ValueError for a damaged one."""
+        cdef Output sink
+        cdef bool finite
+        sink.type = self.array_type(type)
+        if add and sink.type != (Type.float64 if self.format.values == Type.float64
+                                 else Type.float32):
+            raise TypeError(f"cannot sum in {type}")
+        cdef Buffer p = borrow(payload, PyBUF_SIMPLE, -1)
+        cdef Buffer out = borrow(data, PyBUF_WRITABLE, self.format.n * width(sink.type))
+        sink.data, sink.divisor, sink.scale, sink.add = out.view.buf, divisor, scale, add
+        if self.format.n < LONG_CALL:
+            finite = decode(self.set, self.format, <uint8_t*>p.view.buf, p.view.len, sink)
+        else:
+            with nogil:
+                finite = decode(self.set, self.format, <uint8_t*>p.view.buf, p.view.len, sink)
+        return finite

@@ -1,0 +1,80 @@
+"""How one tensor is compressed: validated, frozen, and free of keys that have no effect."""
+
+import warnings
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Spec:
+    compressor: str = "none"
+    k: str | None = None  # an exact percentage such as "0.7%", or a count such as "250"
+    scaling: bool = False
+    values: str | None = None  # None for the tensor's own type
+    ef: bool = False
+    mu: float | None = None  # None without momentum
+    seed: int = 0
+
+    def __str__(self) -> str:
+        """The form that people read, and that `parse_spec` reads back."""
+        words = [
+            self.compressor,
+            self.k and f"k={self.k}",
+            self.scaling and "scaling=true",
+            self.values and f"values={self.values}",
+            self.ef and "ef=vanilla",
+            self.mu is not None and f"momentum=nesterov mu={self.mu!r}",
+            self.seed and f"seed={self.seed}",
+        ]
+        return " ".join(str(word) for word in words if word)
+
+    @property
+    def lossy(self) -> bool:
+        return self.compressor != "none" or self.values is not None
+
+    def kept(self, n: int) -> int:
+        """How many of a partition's `n` elements a sparse codec sends."""
+        if self.k is None:
+            return 0
+        if self.k.endswith("%"):
+            return min(max(int(Fraction(self.k[:-1]) * n / 100), 1), n)
+        return min(int(self.k), n)
+
+    def applied_to(self, dtype: np.dtype[Any], size: int, min_bytes: int = 0) -> "Spec":
+        """What is left of this spec for one tensor."""
+        if dtype.kind != "f":
+            return PLAIN
+        if self.compressor != "none":
+            return Spec(mu=self.mu) if size * dtype.itemsize < min_bytes else self
+        if self.values == dtype.name:
+            return Spec(mu=self.mu)
+        return self
+
+    def for_message(self) -> "Spec":
+        """This spec without its momentum, which is no part of how bytes are saved."""
+        return replace(self, mu=None)
+
+    def caution(self) -> str | None:
+        """Why this combination is known to train badly, if it is."""
+        if self.compressor == "onebit" and self.ef and not self.scaling:
+            return (
+                "onebit with error feedback needs scaling=True: a magnitude of 1 swamps the "
+                "residual, and training suffers"
+            )
+        if self.compressor != "none" and not self.ef and self.k != "100%":
+            return (
+                f"{self.compressor} without error feedback drops part of every gradient for "
+                "good, and training suffers; set ef='vanilla'"
+            )
+        return None
+
+
+PLAIN = Spec()
+
+
+def warn(caution: str) -> None:
+    # All come from this one line, so that Python shows each text once.
+    warnings.warn(caution, stacklevel=1)

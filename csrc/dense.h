@@ -1,0 +1,92 @@
+// Every element as float32, bfloat16 or float16. The sparse codecs send their values this way too.
+
+// Multiplies by 2^exponent in two steps, because that factor may not fit a float32.
+class PowerOfTwo {
+ public:
+  BPS_INLINE explicit PowerOfTwo(int exponent)
+      : first_(std::ldexp(1.0f, exponent / 2)), second_(std::ldexp(1.0f, exponent - exponent / 2)) {}
+  BPS_INLINE Floats times(Floats x) const { return x * first_ * second_; }
+
+ private:
+  float first_, second_;
+};
+
+// Which NaN an operation yields depends on the order of its operands, which compilers choose.
+BPS_INLINE Floats with_one_nan(Floats x) {
+  return (Floats)choose(keys_of(x) > int32_t{kInfinityBits}, Words{} + 0x7fc00000, (Words)x);
+}
+
+uint32_t largest_finite_key(const float* x, size_t n) {
+  Ints largest{};
+  BPS_FOR_GROUPS(n, {
+    const Group group = load(x, Type::float32, i, count);
+    BPS_EACH(v) {
+      const Ints keys = keys_of(group.at[v]);
+      largest = larger(largest, keys & (keys < int32_t{kInfinityBits}));
+    }
+  })
+  return largest_lane(largest);
+}
+
+bool encode_float16(size_t n, const Input& in, Header& header, uint8_t* body, Workspace& work) {
+  float* const kept = room_for_x(in, n, work);
+  uint32_t key = materialize(in, n, kept);
+  const bool finite = key < kInfinityBits;
+  if (!finite) key = largest_finite_key(kept, n);
+  float largest;
+  std::memcpy(&largest, &key, 4);
+  header.exponent = key ? std::ilogb(largest) - 14 : 0;
+
+  const PowerOfTwo shrink(-header.exponent), restore(header.exponent);
+  const bool at_the_limit = header.exponent == kMaxExponent, feedback = in.residual;
+  BPS_FOR_GROUPS(n, {
+    Group x = load(kept, Type::float32, i, count), sent;
+    BPS_EACH(v) sent.at[v] = with_one_nan(shrink.times(x.at[v]));
+    if (at_the_limit) {
+      // 2^15 would decode to Inf here, so what would round up to it is cut to 32752.
+      BPS_EACH(v) {
+        const Ints too_large = (keys_of(sent.at[v]) > 0x46ffe000) & (keys_of(sent.at[v]) < 0x47000000);
+        sent.at[v] = (Floats)choose(too_large, (Words)sent.at[v] & ~0x1fffu, (Words)sent.at[v]);
+      }
+    }
+    store(body, Type::float16, i, count, sent);
+    if (feedback) {
+      BPS_EACH(v) x.at[v] -= restore.times(from_float16(to_float16(sent.at[v])));
+      store(kept, Type::float32, i, count, x);
+    }
+  })
+  return finite;
+}
+
+bool encode_dense(Type values, size_t n, const Input& in, Header& header, uint8_t* body,
+                  Workspace& work) {
+  if (values == Type::float16) return encode_float16(n, in, header, body, work);
+  const Source source(in, nullptr);
+  float* const residual = in.residual;
+  Ints largest{};
+  BPS_FOR_GROUPS(n, {
+    Group x = source.take(i, count);
+    BPS_EACH(v) largest = larger(largest, keys_of(x.at[v]));
+    BPS_EACH(v) x.at[v] = with_one_nan(x.at[v]);
+    store(body, values, i, count, x);
+    if (residual) {
+      const Group sent = load(body, values, i, count);
+      BPS_EACH(v) x.at[v] -= sent.at[v];
+      store(residual, Type::float32, i, count, x);
+    }
+  })
+  return largest_lane(largest) < kInfinityBits;
+}
+
+void decode_dense(Type values, size_t n, const Header& header, const uint8_t* body,
+                  const Output& out) {
+  const Sink sink(out);
+  const bool scaled = values == Type::float16;
+  const PowerOfTwo restore(scaled ? header.exponent : 0);
+  BPS_FOR_GROUPS(n, {
+    Group x = load(body, values, i, count);
+    if (scaled) BPS_EACH(v) x.at[v] = restore.times(x.at[v]);
+    BPS_EACH(v) x.at[v] = sink.rescale(x.at[v]);
+    sink.put(i, count, x);
+  })
+}

@@ -1,0 +1,64 @@
+// The kernels' interface: one partition in, one payload out, and back.
+// docs/formats.md describes the bytes, docs/compression.md the arithmetic.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace bps {
+
+// These numbers are stored in payloads.
+enum class Codec : uint8_t { none = 0, onebit = 1, topk = 2, randomk = 3 };
+enum class Type : uint8_t { float32 = 0, float16 = 1, bfloat16 = 2, float64 = 3, integer = 4 };
+
+enum class KernelSet { portable, avx2 };
+
+// All that both ends must know to read a partition's payload.
+struct Format {
+  Codec codec;
+  Type values;
+  bool scaling;  // onebit
+  bool plain;    // NaN and Inf stay in their own elements, and the partition is never flagged
+  size_t n;      // elements, below 2^31; bytes for integers
+  size_t k;      // top-k and random-k
+  uint64_t key;  // random-k: stands for the seed, the name and the partition
+};
+
+// x = (data * scale / divisor, through Nesterov momentum) + ratio * residual.
+struct Input {
+  const void* data;  // need not be aligned
+  Type type;
+  double scale = 1, divisor = 1;
+  float mu = 0;
+  float* momentum = nullptr;
+  float ratio = 1;
+  float* residual = nullptr;
+  // Onebit knows its scale only after its one pass, so it leaves x in `residual` and the scale
+  // here. The true residual is x - (x < 0 ? -owed : owed), settled as the next round reads it.
+  float* owed = nullptr;
+};
+
+// data = decoded / divisor * scale, added to what is there if `add` is set.
+struct Output {
+  void* data;
+  Type type;
+  double divisor = 1, scale = 1;
+  bool add = false;  // not for float16
+};
+
+bool supported(KernelSet set);
+size_t payload_size(const Format& format);
+
+// Returns false if x was not finite. The payload is then flagged, and the caller must
+// clear the momentum and the residual.
+bool encode(KernelSet set, const Format& format, const Input& input, uint32_t round,
+            uint8_t* payload);
+
+// Throws std::invalid_argument for a payload that `decode` would refuse.
+void check(const Format& format, const uint8_t* payload, size_t size);
+
+// Checks the payload before it writes anything. Returns false for a flagged one.
+bool decode(KernelSet set, const Format& format, const uint8_t* payload, size_t size,
+            const Output& output);
+
+}  // namespace bps

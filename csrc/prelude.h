@@ -1,0 +1,19 @@
+// What a kernel set includes before it turns on its instructions. Inline functions that are
+// defined here keep the baseline target, so the linker cannot hand an AVX2 copy to other code.
+#pragma once
+
+#include "elias_fano.h"
+#include "payload.h"
+#include "random.h"
+#include "select.h"
+
+#define BPS_INLINE inline __attribute__((always_inline))
+
+// The compiler's own vectors, of `lanes` float32 each.
+#define BPS_VECTORS(lanes)                                            \
+  constexpr size_t kLanes = lanes;                                    \
+  typedef float Floats __attribute__((vector_size(4 * lanes)));       \
+  typedef int32_t Ints __attribute__((vector_size(4 * lanes)));       \
+  typedef uint32_t Words __attribute__((vector_size(4 * lanes)));     \
+  typedef uint16_t Shorts __attribute__((vector_size(2 * lanes)));    \
+  typedef double Doubles __attribute__((vector_size(4 * lanes)));

@@ -1,0 +1,54 @@
+// What top-k and random-k share: k values, at positions that each finds in its own way.
+
+// Writes the values, and leaves at their positions in the residual what rounding took from them.
+void encode_sparse(const Format& format, const float* values, const uint32_t* indices,
+                   float* residual, Header& header, uint8_t* body, Workspace& work) {
+  const size_t k = format.k;
+  if (format.values == Type::float32) {
+    std::memcpy(body, values, 4 * k);
+    if (residual) for (size_t j = 0; j < k; ++j) residual[indices[j]] = 0;
+    return;
+  }
+  encode_dense(format.values, k, Input{values, Type::float32}, header, body, work);
+  if (!residual) return;
+  float* const sent = work.x.get(k);
+  decode_dense(format.values, k, header, body, Output{sent, Type::float32});
+  for (size_t j = 0; j < k; ++j) residual[indices[j]] = values[j] - sent[j];
+}
+
+// Clears a stretch at a time, so that the values land in memory that is still in the cache.
+template <size_t bytes>
+void scatter(const char* values, const uint32_t* indices, size_t k, char* out, size_t n) {
+  constexpr size_t kStretch = 65536 / bytes;
+  size_t j = 0;
+  for (size_t start = 0; start < n; start += kStretch) {
+    const size_t stop = start + kStretch < n ? start + kStretch : n;
+    std::memset(out + start * bytes, 0, (stop - start) * bytes);
+    for (; j < k && indices[j] < stop; ++j) {
+      std::memcpy(out + size_t{indices[j]} * bytes, values + j * bytes, bytes);
+    }
+  }
+}
+
+void decode_sparse(const Format& format, const Header& header, const uint8_t* body,
+                   const uint32_t* indices, const Output& out, Workspace& work) {
+  const size_t n = format.n, k = format.k;
+  char* const values = reinterpret_cast<char*>(work.decoded.get(k));
+  char* const target = static_cast<char*>(out.data);
+  decode_dense(format.values, k, header, body, Output{values, out.type, out.divisor, out.scale});
+  if (out.add) {
+    for (size_t j = 0; j < k; ++j) {
+      float sum, value;
+      std::memcpy(&sum, target + size_t{indices[j]} * 4, 4);
+      std::memcpy(&value, values + j * 4, 4);
+      sum += value;
+      std::memcpy(target + size_t{indices[j]} * 4, &sum, 4);
+    }
+  } else if (out.type == Type::float16) {
+    scatter<2>(values, indices, k, target, n);
+  } else if (out.type == Type::float32) {
+    scatter<4>(values, indices, k, target, n);
+  } else {
+    scatter<8>(values, indices, k, target, n);
+  }
+}

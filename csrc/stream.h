@@ -1,0 +1,117 @@
+// The two ends of every codec. Memory traffic is what a kernel costs, so scale, momentum and
+// residual are applied to a group on its way into the codec's first pass. Their branches go the
+// same way for a whole partition, and cost next to nothing.
+
+class Source {
+ public:
+  // `keep` receives x, and may be the residual or null.
+  BPS_INLINE Source(const Input& in, float* keep)
+      : data_(in.data), type_(in.type), momentum_(in.momentum), residual_(in.residual),
+        keep_(keep), scale_(float(in.scale)), divisor_(float(in.divisor)), mu_(in.mu),
+        ratio_(in.ratio), owed_(in.residual && in.owed ? *in.owed : 0),
+        scaled_(scale_ != 1), divided_(divisor_ != 1), owing_(owed_ != 0) {}
+
+  // Returns x, followed by zeros, and advances the momentum.
+  BPS_INLINE Group take(size_t i, size_t count) const {
+    prefetch(i + kAhead);
+    const Group x = compute<true>(i, count);
+    if (keep_) store(keep_, Type::float32, i, count, x);
+    return x;
+  }
+
+  // Returns x for a whole group, and changes nothing.
+  BPS_INLINE Group peek(size_t i) const { return compute<false>(i, kGroup); }
+
+  BPS_INLINE void prefetch(size_t i) const {
+    prefetch_group(data_, i * width(type_));
+    if (momentum_) prefetch_group(momentum_, i * 4);
+    if (residual_) prefetch_group(residual_, i * 4);
+  }
+
+ private:
+  static constexpr size_t kAhead = 512;
+
+  // Takes any offset: a prefetch past the end does no harm.
+  static BPS_INLINE void prefetch_group(const void* data, size_t offset) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(data) + offset;
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+    __builtin_prefetch(reinterpret_cast<const void*>(address + 64));
+  }
+
+  template <bool advance>
+  BPS_INLINE Group compute(size_t i, size_t count) const {
+    Group x = load(data_, type_, i, count);
+    if (scaled_) BPS_EACH(v) x.at[v] *= scale_;
+    if (divided_) BPS_EACH(v) x.at[v] /= divisor_;
+    if (momentum_) {
+      Group m = load(momentum_, Type::float32, i, count);
+      BPS_EACH(v) m.at[v] = mu_ * m.at[v] + x.at[v];
+      BPS_EACH(v) x.at[v] += mu_ * m.at[v];
+      if (advance) store(momentum_, Type::float32, i, count, m);
+    }
+    if (residual_) {
+      Group e = load(residual_, Type::float32, i, count);
+      if (owing_) {
+        const Floats owed = Floats{} + owed_;
+        BPS_EACH(v) e.at[v] -= (Floats)choose(e.at[v] < 0, (Words)-owed, (Words)owed);
+      }
+      BPS_EACH(v) x.at[v] += ratio_ * e.at[v];
+    }
+    if (count < kGroup) {
+      float valid[kGroup];
+      store(valid, Type::float32, 0, kGroup, x);
+      x = load(valid, Type::float32, 0, count);
+    }
+    return x;
+  }
+
+  const void* data_;
+  Type type_;
+  float *momentum_, *residual_, *keep_;
+  float scale_, divisor_, mu_, ratio_, owed_;
+  bool scaled_, divided_, owing_;
+};
+
+class Sink {
+ public:
+  BPS_INLINE explicit Sink(const Output& out)
+      : data_(out.data), type_(out.type), divisor_(float(out.divisor)), scale_(float(out.scale)),
+        divided_(divisor_ != 1), scaled_(scale_ != 1), add_(out.add) {}
+
+  BPS_INLINE Floats rescale(Floats x) const {
+    if (divided_) x /= divisor_;
+    if (scaled_) x *= scale_;
+    return x;
+  }
+
+  // Takes values that are rescaled already.
+  BPS_INLINE void put(size_t i, size_t count, Group x) const {
+    if (add_) {
+      const Group sum = load(data_, type_, i, count);
+      BPS_EACH(v) x.at[v] = sum.at[v] + x.at[v];
+    }
+    store(data_, type_, i, count, x);
+  }
+
+ private:
+  void* data_;
+  Type type_;
+  float divisor_, scale_;
+  bool divided_, scaled_, add_;
+};
+
+// Where a codec that reads x twice keeps it.
+BPS_INLINE float* room_for_x(const Input& in, size_t n, Workspace& work) {
+  return in.residual ? in.residual : work.x.get(n);
+}
+
+// Writes all of x to `keep`, and returns its largest key.
+uint32_t materialize(const Input& in, size_t n, float* keep) {
+  const Source source(in, keep);
+  Ints largest{};
+  BPS_FOR_GROUPS(n, {
+    const Group x = source.take(i, count);
+    BPS_EACH(v) largest = larger(largest, keys_of(x.at[v]));
+  })
+  return largest_lane(largest);
+}
