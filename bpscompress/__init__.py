@@ -1,1 +1,53 @@
+"""Gradient compression for parameter-server training.
+
+The public names are those in `__all__`, here and in `bpscompress.mxnet`.
+"""
+
+from ._api import (
+    allgather,
+    allgather_object,
+    barrier,
+    broadcast,
+    broadcast_object,
+    cross_rank,
+    cross_size,
+    declare,
+    local_rank,
+    local_size,
+    push_pull,
+    push_pull_async,
+    rank,
+    size,
+    stats,
+)
+from ._errors import ConfigError, Error, JobError, PayloadError
+from ._lifecycle import init, is_initialized, shutdown
+from ._version import __version__
 from .compression.compressor import Compressor
+
+__all__ = [
+    "Compressor",
+    "ConfigError",
+    "Error",
+    "JobError",
+    "PayloadError",
+    "__version__",
+    "allgather",
+    "allgather_object",
+    "barrier",
+    "broadcast",
+    "broadcast_object",
+    "cross_rank",
+    "cross_size",
+    "declare",
+    "init",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "push_pull",
+    "push_pull_async",
+    "rank",
+    "shutdown",
+    "size",
+    "stats",
+]

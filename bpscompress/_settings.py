@@ -14,6 +14,10 @@ MAX_PARTITION_BYTES = 2**31 - 1
 # A launcher's private folder, which it removes when the job ends.
 JOB_FOLDER = "_BPSCOMPRESS_JOB_FOLDER"
 
+# MXNet reads this as it is imported. Without it a backward pass is a few large operations of
+# MXNet's engine, and no gradient can leave before they end.
+MXNET_OVERLAP = ("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN", "1")
+
 _ROLES = ("scheduler", "server", "worker")
 _LOG_LEVELS = {
     "trace": logging.DEBUG,

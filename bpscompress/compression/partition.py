@@ -83,7 +83,9 @@ class State:
 
 
 class Partition:
-    def __init__(self, layout: Layout, index: int, kernels: str, state: State | None = None) -> None:
+    def __init__(
+        self, layout: Layout, index: int, kernels: str, state: State | None = None
+    ) -> None:
         spec, dtype = layout.spec, layout.dtype
         self.span = layout.span(index)
         self.size = n = self.span.stop - self.span.start

@@ -1,7 +1,7 @@
 """How one tensor is compressed: validated, frozen, and free of keys that have no effect."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -52,10 +52,6 @@ class Spec:
         if self.values == dtype.name:
             return Spec(mu=self.mu)
         return self
-
-    def for_message(self) -> "Spec":
-        """This spec without its momentum, which is no part of how bytes are saved."""
-        return replace(self, mu=None)
 
     def caution(self) -> str | None:
         """Why this combination is known to train badly, if it is."""

@@ -1,0 +1,156 @@
+"""This process's job: joining it, finding it, and leaving it, at the latest when Python exits."""
+
+import atexit
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from threading import RLock, Thread
+
+import zmq
+
+from ._errors import ConfigError, JobError, suggest
+from ._log import log, start_logging
+from ._settings import Cluster, Settings, read_settings
+from .compression.partition import choose_kernels
+from .exchange.job import Job
+from .exchange.server import Server
+from .transport import addresses
+from .transport.link import WorkerLink
+from .transport.local import LocalWorkerLink
+from .transport.scheduler import Scheduler
+from .transport.server import ZmqServerLink
+from .transport.worker import ZmqWorkerLink
+
+_lock = RLock()
+_job: Job | None = None
+_settings: Settings | None = None
+_hosted: list[Thread] = []  # the scheduler and server that run inside this process
+
+
+def current() -> Job:
+    if _job is None:
+        raise ConfigError("there is no job; call init() first")
+    return _job
+
+
+def is_initialized() -> bool:
+    """Whether `init` has been called, and `shutdown` has not followed."""
+    return _job is not None
+
+
+def init(backend: str | None = None) -> None:
+    """Joins the job that the environment describes, or starts a job of one.
+
+    Returns once every worker and server has joined. Calling it again does nothing.
+    """
+    global _job, _settings
+    if backend == "torch":
+        raise ConfigError("the 'torch' backend is not in this release")
+    if backend not in (None, "ps"):
+        raise ConfigError(f"unknown backend {backend!r}; {suggest(str(backend), ['ps'])}")
+    with _lock:
+        if _job is not None:
+            return
+        settings = _settings = read_settings("worker")
+        start_logging(settings.log_level)
+        choose_kernels(settings.compute.kernels)
+        if settings.trace:
+            log.warning("BYTEPS_TRACE_ON has no effect in this release")
+        try:
+            _job = Job(settings, _connect(settings))
+        except JobError:
+            _tell_launcher(settings)
+            raise
+        leave_first_at_exit()
+
+
+def shutdown() -> None:
+    """Finishes the exchanges that are under way, and leaves the job. `init` may follow again.
+
+    Raises `JobError` if the job has failed and no call has said so yet.
+    """
+    _leave(None)
+
+
+def leave_first_at_exit() -> None:
+    """Exit handlers run last to first, and ours must run while the framework still works."""
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+
+
+def victim_marker(job_folder: str, rank: int) -> Path:
+    return Path(job_folder, f"victim-{rank}")
+
+
+def _connect(settings: Settings) -> WorkerLink:
+    if settings.cluster:
+        return ZmqWorkerLink(settings, settings.cluster)
+    if settings.place.size == 1:
+        link = LocalWorkerLink()
+        _host(Server(link.server, settings).run)
+        return link
+    # The workers of one machine, started by hand: the first of them hosts the other roles.
+    cluster, endpoint = Cluster("localhost", 0, 1, 1), addresses.rendezvous(settings.job_label)
+    if settings.place.rank == 0:
+        inner = replace(settings, interface=None, node_host=None)
+        try:
+            _host(Scheduler(inner, cluster, endpoint).run)
+        except zmq.ZMQError as error:
+            raise ConfigError(
+                f"worker 0 cannot host its machine's job ({error}). If another job runs here, "
+                "give this one another DMLC_PS_ROOT_PORT, or start it with `bpslaunch`"
+            ) from None
+        _host(lambda: Server(ZmqServerLink(inner, cluster, endpoint), inner).run())
+    return ZmqWorkerLink(settings, cluster, endpoint)
+
+
+def _host(role: Callable[[], None]) -> None:
+    def run() -> None:
+        with suppress(JobError):  # the worker hears of it too
+            role()
+
+    _hosted.append(Thread(target=run, name="bpscompress-host", daemon=True))
+    _hosted[-1].start()
+
+
+def _leave(crash: str | None) -> None:
+    global _job
+    with _lock:
+        job, _job = _job, None
+        if job is None or job.pid != os.getpid():
+            return
+        assert _settings is not None
+        own_fault = crash is not None and job.pipeline.failure is None
+        if own_fault:
+            job.pipeline.abort(f"stopped with {crash}")
+        job.pipeline.close()
+        while _hosted:
+            _hosted.pop().join(_settings.timeout)
+        if job.pipeline.failure is not None and not own_fault:
+            _tell_launcher(_settings)
+            if crash is None and not job.failure_raised:
+                raise JobError(job.pipeline.failure)
+
+
+def _tell_launcher(settings: Settings) -> None:
+    """Lets the launcher tell the worker that failed from those that only heard of it."""
+    if settings.job_folder:
+        with suppress(OSError):
+            victim_marker(settings.job_folder, settings.place.rank).touch()
+
+
+def _at_exit() -> None:
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    try:
+        _leave(error and traceback.format_exception_only(error)[-1].strip()[:500])
+    except JobError as failure:
+        # Nobody asked for the result, and an exit handler has no other way to set the status.
+        log.critical("JobError: %s", failure)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(1)

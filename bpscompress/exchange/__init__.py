@@ -1,0 +1,1 @@
+"""Rounds between workers and servers. Private; knows nothing of frameworks or sockets."""

@@ -1,0 +1,136 @@
+"""A server's logic, without I/O: pushes in, results out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from .._errors import JobError
+from .._log import listed
+from ..compression.partition import Partition
+from ..compression.spec import PLAIN
+from . import reductions, wire
+from .signature import SUM, Signature
+
+
+@dataclass
+class Round:
+    """One partition's pushes in one turn."""
+
+    tensor: int
+    index: int
+    turn: int
+    signature: Signature
+    opened: float
+    payloads: dict[int, memoryview] = field(default_factory=dict)  # by rank
+    rate: float | None = None
+    partition: Partition | None = None  # for a sum, once all have pushed
+
+    @property
+    def cost(self) -> int:
+        return self.partition.size * 4 * len(self.payloads) if self.partition else 0
+
+    def header(self, length: int, flags: int = 0) -> bytes:
+        return wire.header(wire.RESULT, length, self.tensor, self.index, self.turn, flags)
+
+    def reduce(self) -> memoryview:
+        """The result's entry. Any thread may run this: no other round touches the partition."""
+        payloads = [self.payloads.pop(rank) for rank in range(len(self.payloads))]
+        if self.partition is None:
+            return memoryview(b"".join([self.header(sum(map(len, payloads))), *payloads]))
+        entry = wire.allocate(wire.HEADER.size + self.partition.payload_size)
+        body = entry[wire.HEADER.size :]
+        flags = reductions.add_up(self.signature, self.partition, payloads, self.rate, body)
+        entry[: wire.HEADER.size] = self.header(len(body), flags)
+        return entry
+
+    def __str__(self) -> str:
+        return f"{self.signature.name!r} in round {self.turn}"
+
+
+class Aggregator:
+    """Raises `JobError` when the workers disagree, or when a round can never end."""
+
+    def __init__(
+        self, workers: Sequence[str], kernels: str, read_rate: Callable[[int, int], float | None]
+    ) -> None:
+        self._workers, self._kernels, self._read_rate = workers, kernels, read_rate
+        self._signatures: dict[int, dict[int, Signature]] = {}  # by tensor, then rank
+        self._partitions: dict[tuple[int, int], tuple[Signature, Partition]] = {}
+        self._open: dict[tuple[int, int], Round] = {}  # the oldest first
+        self._left: set[int] = set()
+
+    def receive(self, rank: int, message: memoryview, now: float) -> list[Round]:
+        """Returns the rounds that this message completes."""
+        complete = []
+        for entry in wire.entries(message):
+            if entry.kind == wire.DEFINE:
+                self._define(rank, entry)
+            elif finished := self._push(rank, entry, now):
+                complete.append(finished)
+        return complete
+
+    def leave(self, rank: int) -> None:
+        self._left.add(rank)
+        for waiting in self._open.values():
+            self._check_can_end(waiting)
+
+    def longest_wait(self, now: float) -> tuple[float, str]:
+        """How long the oldest open round has waited, and for whom."""
+        for waiting in self._open.values():
+            absent = (who for rank, who in enumerate(self._workers) if rank not in waiting.payloads)
+            return now - waiting.opened, f"{listed(absent, 4)} to push {waiting}"
+        return 0.0, ""
+
+    def _define(self, rank: int, entry: wire.Entry) -> None:
+        signature = Signature.decode(bytes(entry.body))
+        by_rank = self._signatures.setdefault(entry.tensor, {})
+        # Equal signatures share one object, which makes the check on each push a matter of identity.
+        by_rank[rank] = next((known for known in by_rank.values() if known == signature), signature)
+
+    def _push(self, rank: int, entry: wire.Entry, now: float) -> Round | None:
+        who = self._workers[rank]
+        signature = self._signatures.get(entry.tensor, {}).get(rank)
+        if entry.kind != wire.PUSH or signature is None:
+            raise JobError(f"{who} sent a server a message that makes no sense")
+        key = entry.tensor, entry.partition
+        if (current := self._open.get(key)) is None:
+            current = self._open[key] = Round(*key, entry.turn, signature, now)
+        elif signature is not current.signature and signature != current.signature:
+            first = self._workers[next(iter(current.payloads))]
+            difference = current.signature.differences(first, signature, who)
+            raise JobError(f"the workers disagree on {current}: {difference}")
+        elif entry.turn != current.turn or rank in current.payloads:
+            raise JobError(f"{who} pushed round {entry.turn} while a server waited for {current}")
+
+        current.payloads[rank] = entry.body
+        if rank == 0 and entry.flags:
+            in_file = entry.flags == wire.RATE_IN_FILE
+            current.rate = self._read_rate(entry.tensor, entry.turn) if in_file else entry.rate
+            if current.rate is None:
+                raise JobError(f"lr.s does not hold the rate for {current}. Was it overwritten?")
+        if len(current.payloads) < len(self._workers):
+            self._check_can_end(current)
+            return None
+        del self._open[key]
+        if signature.call == SUM:
+            current.partition = self._partition(key, signature)
+        return current
+
+    def _partition(self, key: tuple[int, int], signature: Signature) -> Partition:
+        state = None
+        if key in self._partitions:
+            made_for, partition = self._partitions[key]
+            if made_for is signature:
+                return partition
+            if made_for.layout.spec != PLAIN:  # workers see to it that the partitions still fit
+                state = partition.state
+        partition = Partition(signature.layout, key[1], self._kernels, state)
+        self._partitions[key] = signature, partition
+        return partition
+
+    def _check_can_end(self, waiting: Round) -> None:
+        for rank in self._left:
+            if rank not in waiting.payloads:
+                raise JobError(
+                    f"{self._workers[rank]} left while {waiting.signature.name!r} was waiting for "
+                    f"it in round {waiting.turn}. Do all workers run the same number of steps?"
+                )

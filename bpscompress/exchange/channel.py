@@ -1,0 +1,40 @@
+"""A name's line of calls on one worker. They run one at a time, in the order they were made."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from . import wire
+from .operations import Operation
+from .signature import Signature
+from .stats import Tally
+
+
+@dataclass(eq=False)
+class Channel:
+    name: str
+    line: deque[Operation] = field(default_factory=deque)
+    tally: Tally = field(default_factory=Tally)
+    tensor: int = 0
+    servers: list[int] = field(default_factory=list)  # for each partition
+    defined: dict[int, Signature] = field(default_factory=dict)  # what each server was last told
+
+    # These describe the first call in line.
+    turn: int = 0
+    since: float = 0.0
+    placing: bool = False
+    results_due: int = 0  # above 0 once the call has begun
+    rate: float | None = None  # set on rank 0 alone
+    rate_readers: frozenset[int] = frozenset()
+
+    @property
+    def current(self) -> Operation:
+        return self.line[0]
+
+    def push_header(self, index: int) -> bytes:
+        flags, rate = 0, 0.0
+        if self.servers[index] in self.rate_readers:
+            flags = wire.RATE_IN_FILE
+        elif self.rate is not None:
+            flags, rate = wire.RATE_HERE, self.rate
+        length = self.current.push_size(index)
+        return wire.header(wire.PUSH, length, self.tensor, index, self.turn, flags, rate)

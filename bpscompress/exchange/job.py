@@ -1,0 +1,217 @@
+"""A worker's part in a job: checks each call, and turns it into operations for the pipeline."""
+
+import math
+import operator
+import os
+from collections import Counter
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from threading import RLock
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .._errors import ConfigError, JobError
+from .._log import counted, log
+from .._settings import Settings
+from ..compression.partition import Array, check_dtype, checked_rate
+from ..compression.spec import Spec
+from ..transport.link import WorkerLink
+from . import objects
+from .catalog import Catalog, Form
+from .operations import Broadcast, Gather, Operation, Sum
+from .pipeline import Pipeline
+from .signature import Signature
+from .stats import Stats, TensorStats
+
+
+class Job:
+    def __init__(self, settings: Settings, link: WorkerLink) -> None:
+        self.place = settings.place
+        self.pid = os.getpid()
+        self.failure_raised = False
+        self._settings = settings
+        self._servers = len(link.servers) if settings.cluster or self.place.size > 1 else 0
+        self._trusted = bool(settings.secret) or not self._servers
+        self._lock = RLock()
+        self._catalog = Catalog(settings)
+        self._announced: set[Spec] = set()
+        self._counters: Counter[str] = Counter()
+        self.pipeline = Pipeline(link, settings)
+
+    def check(self) -> None:
+        """Raises if this process cannot exchange."""
+        if os.getpid() != self.pid:
+            raise ConfigError("a forked process cannot exchange; only its parent is in the job")
+        if self.pipeline.failure is not None:
+            self.failure_raised = True
+            raise JobError(self.pipeline.failure)
+
+    def fail(self, reason: str) -> NoReturn:
+        """Fails the whole job, for a cause that a front end found."""
+        self.pipeline.abort(reason)
+        self.pipeline.close()
+        self.failure_raised = True
+        raise JobError(self.pipeline.failure or reason)
+
+    def next_number(self, sequence: str) -> int:
+        """Counts from 0 in each job, so that workers who make the same calls get the same names."""
+        with self._lock:
+            self._counters[sequence] += 1
+            return self._counters[sequence] - 1
+
+    def declare(self, name: str, spec: Spec) -> None:
+        self.check()
+        with self._lock:
+            self._catalog.declare(check_name(name), spec)
+
+    def announce(self, forms: Mapping[str, Form | None]) -> None:
+        """Says in one line how these tensors travel, unless all of that has been said."""
+        with self._lock:
+            specs = {self._catalog.foreseen(name, form) for name, form in forms.items()}
+            news = any(spec.lossy for spec in specs - self._announced) or not self._announced
+            self._announced |= specs
+            if news and self.place.rank == 0:
+                log.info(
+                    "%s, %s, %s kernels; %s",
+                    counted(self.place.size, "worker"),
+                    counted(self._servers, "server") if self._servers else "no server",
+                    self._catalog.kernels,
+                    self._catalog.describe(forms),
+                )
+
+    def sum(
+        self,
+        name: str,
+        form: Form,
+        average: bool,
+        lr: float | None = None,
+        priority: int = 0,
+        prescale: float = 1.0,
+        postscale: float = 1.0,
+        *,
+        announce: bool = True,
+    ) -> Operation:
+        """An operation to `submit`. The scales apply before the codec and after it."""
+        self.check()
+        check_dtype(check_name(name), form[0])
+        rate, priority = checked_rate(name, lr), _integer(name, "priority", priority)
+        with self._lock:
+            plan = self._catalog.plan(name, form, bool(average))
+            spec = plan.signature.layout.spec
+            if announce and spec not in self._announced and (spec.lossy or not self._announced):
+                self.announce(dict.fromkeys(self._catalog.declared()) | {name: form})
+        return Sum(
+            plan.signature, plan.partitions, self.place.size, rate, priority, prescale, postscale
+        )
+
+    def broadcast(self, name: str, form: Form, root: int, priority: int = 0) -> Operation:
+        """An operation to `submit`."""
+        self.check()
+        dtype, shape = form
+        root = self.checked_root(check_name(name), root)
+        signature = self._signature(name, "broadcast", _plain_dtype(name, dtype), shape, root)
+        nbytes = math.prod(shape) * dtype.itemsize
+        return Broadcast(signature, nbytes, root == self.place.rank, priority)
+
+    def submit(self, operation: Operation) -> None:
+        try:
+            self.pipeline.submit(operation)
+        except JobError:
+            self.failure_raised = True
+            raise
+
+    def wait(self, operation: Operation) -> None:
+        if not operation.future.done() and os.getpid() != self.pid:
+            self.check()
+        error = operation.future.exception()
+        if error is not None:
+            self.failure_raised |= isinstance(error, JobError)
+            raise type(error)(*error.args)
+
+    def allgather(self, array: Array, name: str) -> Array:
+        array = np.atleast_1d(array)
+        dtype, rest = array.dtype.newbyteorder("="), array.shape[1:]
+        signature = self._signature(name, "allgather", _plain_dtype(name, dtype), (-1, *rest))
+        rows = self._gather_numbers(signature, len(array))
+        row_bytes = math.prod(rest) * dtype.itemsize
+        own = np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)
+        gathered = self._gather(signature, own, [count * row_bytes for count in rows])
+        return gathered.view(dtype).reshape(sum(rows), *rest)
+
+    def gather_objects(self, value: Any, name: str, root: int | None = None) -> list[Any]:
+        """Every worker's value in rank order, or the root's alone."""
+        call = "allgather_object" if root is None else f"broadcast_object from worker {root}"
+        senders = range(self.place.size) if root is None else [root]
+        signature = self._signature(name, call, "object", ())
+        data = objects.dumps(value, self._trusted) if self.place.rank in senders else b""
+        lengths = self._gather_numbers(signature, len(data))
+        gathered = self._gather(signature, np.frombuffer(data, np.uint8), lengths)
+        bounds = list(pairwise([0, *accumulate(lengths)]))
+        return [
+            objects.loads(gathered[slice(*bounds[rank])].tobytes(), self._trusted, rank)
+            for rank in senders
+        ]
+
+    def barrier(self) -> None:
+        signature = self._signature("barrier()", "barrier", "object", ())
+        self._gather(signature, np.empty(0, np.uint8), [0] * self.place.size)
+
+    def stats(self) -> Stats:
+        tensors = {
+            name: TensorStats(**vars(tally), compression=str(self._catalog.applied(name)))
+            for name, tally in self.pipeline.tallies().items()
+        }
+        return Stats(
+            sum(tensor.raw_bytes for tensor in tensors.values()),
+            sum(tensor.sent_bytes for tensor in tensors.values()),
+            sum(tensor.received_bytes for tensor in tensors.values()) + self.pipeline.receipt_bytes,
+            self._servers,
+            tensors,
+        )
+
+    def checked_root(self, name: str, root: Any) -> int:
+        if not 0 <= (rank := _integer(name, "root_rank", root)) < self.place.size:
+            raise ConfigError(
+                f"{name}: root_rank is {rank}, but the job has {counted(self.place.size, 'worker')}"
+            )
+        return rank
+
+    def _signature(
+        self, name: str, call: str, dtype: str, shape: tuple[int, ...], root: int | None = None
+    ) -> Signature:
+        bytes_per_partition = self._settings.partition_bytes
+        return Signature(check_name(name), call, dtype, shape, bytes_per_partition, root=root)
+
+    def _gather(
+        self, signature: Signature, own: Array, lengths: list[int], handed_in: bool = True
+    ) -> Array:
+        self.check()
+        operation = Gather(signature, own, lengths, self.place.rank, handed_in)
+        self.submit(operation)
+        self.wait(operation)
+        return operation.gathered
+
+    def _gather_numbers(self, signature: Signature, number: int) -> list[int]:
+        own = np.array([number], "<i8").view(np.uint8)
+        gathered = self._gather(signature, own, [8] * self.place.size, handed_in=False)
+        return [int(each) for each in gathered.view("<i8")]
+
+
+def check_name(name: Any) -> str:
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f"a tensor's name must be a string that is not empty, not {name!r}")
+    return name
+
+
+def _integer(name: str, argument: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ConfigError(f"{name}: {argument} must be a whole number, not {value!r}") from None
+
+
+def _plain_dtype(name: str, dtype: np.dtype[Any]) -> str:
+    if dtype.hasobject or not dtype.itemsize:
+        raise ConfigError(f"{name}: an array of {dtype} needs broadcast_object or allgather_object")
+    return str(dtype)

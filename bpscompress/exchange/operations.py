@@ -1,0 +1,176 @@
+"""One call on one name, as a worker's pipeline sees it: partitions to encode, results to decode."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Future
+from itertools import accumulate
+
+import numpy as np
+
+from .._errors import Error
+from ..compression.partition import Array, Partition
+from . import wire
+from .reductions import server_divides
+from .signature import Signature
+
+
+class Operation(ABC):
+    """`begin` runs once the name's earlier calls have ended. `encode` and `decode` may run on any
+    thread, for several partitions at once."""
+
+    def __init__(self, signature: Signature, count: int, priority: int = 0) -> None:
+        self.signature, self.count, self.priority = signature, count, priority
+        self.future: Future[None] = Future()
+        self.rate: float | None = None
+        self._array: Array | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self._array is not None
+
+    @property
+    def raw_bytes(self) -> int:
+        return self._flat.nbytes
+
+    def bind(self, array: Array) -> None:
+        """A framework may have the array only some time after the call took its place in line."""
+        self._array = array
+
+    def begin(self) -> None:
+        assert self._array is not None
+        array = self._array
+        self._copied = not (array.flags.c_contiguous and array.dtype.isnative) or self._needs_copy()
+        if self._copied:
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        self._flat = array.reshape(-1)
+
+    def end(self) -> None:
+        """Raises `Error` if the call has no result."""
+        assert self._array is not None
+        if self._copied:
+            self._array[...] = self._flat.reshape(self._array.shape)
+
+    def _needs_copy(self) -> bool:
+        return False
+
+    @abstractmethod
+    def push_size(self, index: int) -> int: ...
+
+    @abstractmethod
+    def cost(self, index: int) -> int:
+        """The bytes of memory that the partition spans."""
+
+    @abstractmethod
+    def encode(self, index: int, payload: memoryview) -> None: ...
+
+    @abstractmethod
+    def decode(self, index: int, payload: memoryview, flags: int) -> None: ...
+
+
+class Sum(Operation):
+    def __init__(
+        self,
+        signature: Signature,
+        partitions: Sequence[Partition],
+        workers: int,
+        rate: float | None,
+        priority: int,
+        prescale: float,
+        postscale: float,
+    ) -> None:
+        super().__init__(signature, len(partitions), priority)
+        self.rate = rate
+        self._partitions, self._prescale, self._postscale = partitions, prescale, postscale
+        self._divisor = workers if signature.average and not server_divides(signature) else 1
+        self._overflowed = False
+
+    def _needs_copy(self) -> bool:
+        """Integers that turn out not to fit must leave the array as it was."""
+        return self.signature.layout.dtype.kind != "f"
+
+    def push_size(self, index: int) -> int:
+        return self._partitions[index].payload_size
+
+    def cost(self, index: int) -> int:
+        return self._partitions[index].size * self.signature.layout.dtype.itemsize
+
+    def encode(self, index: int, payload: memoryview) -> None:
+        partition = self._partitions[index]
+        partition.encode(self._flat[partition.span], payload, self.rate, scale=self._prescale)
+
+    def decode(self, index: int, payload: memoryview, flags: int) -> None:
+        partition = self._partitions[index]
+        out = self._flat[partition.span]
+        if not partition.decode(payload, out, divisor=self._divisor, scale=self._postscale):
+            partition.state.restart()
+        if flags & wire.OVERFLOW:
+            self._overflowed = True
+
+    def end(self) -> None:
+        if self._overflowed:
+            raise Error(
+                f"{self.signature.name}: the sum does not fit {self.signature.dtype}, so the array "
+                "is unchanged; use a wider type"
+            )
+        super().end()
+
+
+class Broadcast(Operation):
+    """The root pushes its bytes and the others push nothing."""
+
+    def __init__(self, signature: Signature, nbytes: int, is_root: bool, priority: int) -> None:
+        self._nbytes, self._step, self._is_root = nbytes, signature.partition_bytes, is_root
+        super().__init__(signature, max(-(-nbytes // self._step), 1), priority)
+
+    def _bytes(self, index: int) -> memoryview:
+        return self._flat.view(np.uint8)[index * self._step : (index + 1) * self._step].data
+
+    def push_size(self, index: int) -> int:
+        return self.cost(index) if self._is_root else 0
+
+    def cost(self, index: int) -> int:
+        return min(self._step, self._nbytes - index * self._step)
+
+    def encode(self, index: int, payload: memoryview) -> None:
+        if self._is_root:
+            payload[:] = self._bytes(index)
+
+    def decode(self, index: int, payload: memoryview, flags: int) -> None:
+        if not self._is_root:
+            self._bytes(index)[:] = payload
+
+
+class Gather(Operation):
+    """Each partition holds the next stretch of every worker's bytes, whose lengths all know."""
+
+    def __init__(
+        self, signature: Signature, own: Array, lengths: list[int], rank: int, handed_in: bool
+    ) -> None:
+        self._lengths, self._rank, self._handed_in = lengths, rank, handed_in
+        self._step = max(signature.partition_bytes // len(lengths), 1024)
+        self._starts = [0, *accumulate(lengths)]
+        super().__init__(signature, max(-(-max(lengths) // self._step), 1))
+        self.bind(own)
+        self.gathered = np.empty(self._starts[-1], np.uint8)
+
+    @property
+    def raw_bytes(self) -> int:
+        return self._flat.nbytes if self._handed_in else 0
+
+    def _share(self, rank: int, index: int) -> int:
+        return min(max(self._lengths[rank] - index * self._step, 0), self._step)
+
+    def push_size(self, index: int) -> int:
+        return self._share(self._rank, index)
+
+    def cost(self, index: int) -> int:
+        return sum(self._share(rank, index) for rank in range(len(self._lengths)))
+
+    def encode(self, index: int, payload: memoryview) -> None:
+        payload[:] = self._flat[index * self._step :][: len(payload)].data
+
+    def decode(self, index: int, payload: memoryview, flags: int) -> None:
+        for rank in range(len(self._lengths)):
+            start, share = self._starts[rank] + index * self._step, self._share(rank, index)
+            self.gathered.data[start : start + share] = payload[:share]
+            payload = payload[share:]

@@ -1,0 +1,227 @@
+"""A worker's loop: takes calls from any thread, pushes their partitions and applies the results."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from threading import Lock, Thread
+
+from .._errors import ConfigError, Error, JobError
+from .._log import log
+from .._settings import Settings
+from ..compression.partition import Array
+from ..transport.link import Message, WorkerLink
+from ..transport.placement import Placement, PlacementRequest
+from . import wire
+from .channel import Channel
+from .operations import Operation, Sum
+from .outbound import Outbound
+from .stats import Tally
+from .tasks import Tasks
+
+# Servers know whom a round waits for, so their timeout gets a head start on ours.
+_GRACE_SECONDS = 2.0
+
+
+class Pipeline:
+    def __init__(self, link: WorkerLink, settings: Settings) -> None:
+        self.failure: str | None = None
+        self.receipt_bytes = 0
+        self._link, self._settings = link, settings
+        self._tasks = Tasks(settings.compute.threads, link.wake)
+        self._outbound = Outbound(link, self._tasks, settings.compute.threads)
+        self._channels: dict[str, Channel] = {}
+        self._by_tensor: dict[int, Channel] = {}
+        self._busy: set[Channel] = set()
+        self._requests: list[PlacementRequest] = []
+        self._definitions: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._leaving = self._said_goodbye = False
+
+        self._lock = Lock()  # for these two and `failure`, so that no call is left unanswered
+        self._unfinished: set[Operation] = set()
+        self._accepting = True
+
+        self._thread = Thread(target=self._run, name="bpscompress-pipeline", daemon=True)
+        self._thread.start()
+
+    def submit(self, operation: Operation) -> None:
+        with self._lock:
+            if self.failure is not None:
+                raise JobError(self.failure)
+            if not self._accepting:
+                raise ConfigError(f"{operation.signature.name}: shutdown() has been called")
+            self._unfinished.add(operation)
+            self._tasks.post(partial(self._enqueue, operation))
+
+    def release(self, operation: Operation, array: Array) -> None:
+        """Gives a submitted operation the array that it was waiting for."""
+
+        def bind() -> None:
+            operation.bind(array)
+            self._advance(self._channels[operation.signature.name])
+
+        self._tasks.post(bind)
+
+    def tallies(self) -> dict[str, Tally]:
+        return {name: channel.tally for name, channel in self._channels.copy().items()}
+
+    def abort(self, reason: str) -> None:
+        """Fails the whole job, with `reason` following this worker's name."""
+
+        def fail() -> None:
+            raise JobError(f"{self._link.label} {reason}")
+
+        self._tasks.post(fail)
+
+    def close(self) -> None:
+        """Finishes the calls that are under way, and leaves the job."""
+        with self._lock:
+            self._accepting = False
+            self._tasks.post(partial(setattr, self, "_leaving", True))
+        self._thread.join()
+
+    def _run(self) -> None:
+        failure = None
+        try:
+            next_check = 0.0
+            while not self._said_goodbye or self._busy:
+                self._turn()
+                if (now := time.monotonic()) >= next_check:
+                    next_check = now + 0.25
+                    self._check_deadline(now)
+        except JobError as error:
+            failure = str(self._link.fail(str(error)))
+        except Exception as error:
+            log.debug("the pipeline failed", exc_info=True)
+            failure = str(self._link.fail(f"{self._link.label} failed: {error!r}"))
+        finally:
+            # No kernel may still be writing to an array when its caller gets it back.
+            self._tasks.stop()
+            with self._lock:
+                self.failure = failure
+            for operation in self._unfinished:
+                operation.future.set_exception(JobError(failure))
+            self._link.close()
+
+    def _turn(self) -> None:
+        for event in self._link.poll(0 if self._outbound.can_push else 0.25):
+            if isinstance(event, Placement):
+                self._placed(event)
+            else:
+                self._receive(event)
+        self._tasks.run_posted()
+        if self._requests:
+            self._link.place(self._requests)
+            self._requests = []
+        while self._definitions:
+            server, definitions = self._definitions.popitem()
+            self._outbound.send(server, b"".join(definitions))
+        self._outbound.push_some()
+        if self._leaving and not self._said_goodbye and self._all_pushed():
+            # Said before the results are back, so that a server can tell a round that never ends.
+            self._said_goodbye = True
+            for server in range(len(self._link.servers)):
+                self._link.send(server, b"")
+
+    def _all_pushed(self) -> bool:
+        return self._outbound.idle and all(
+            channel.results_due and len(channel.line) == 1 for channel in self._busy
+        )
+
+    def _enqueue(self, operation: Operation) -> None:
+        name = operation.signature.name
+        if (channel := self._channels.get(name)) is None:
+            channel = self._channels[name] = Channel(name)
+        if not channel.line:
+            channel.since = time.monotonic()
+        channel.line.append(operation)
+        self._busy.add(channel)
+        self._advance(channel)
+
+    def _advance(self, channel: Channel) -> None:
+        """Begins the first call in line, once it has its servers and its array."""
+        if not channel.line or channel.results_due or channel.placing:
+            return
+        operation = channel.current
+        if operation.count > len(channel.servers):
+            # A server's load is the bytes that it receives, and to a lesser degree those it sums.
+            costs = [
+                operation.push_size(i) + operation.cost(i) // 16 for i in range(operation.count)
+            ]
+            self._requests.append(PlacementRequest(channel.name, costs, isinstance(operation, Sum)))
+            channel.placing = True
+        elif operation.ready:
+            self._begin(channel, operation)
+
+    def _placed(self, placement: Placement) -> None:
+        channel = self._by_tensor[placement.tensor] = self._channels[placement.name]
+        channel.tensor, channel.servers, channel.placing = (
+            placement.tensor,
+            placement.servers,
+            False,
+        )
+        self._advance(channel)
+
+    def _begin(self, channel: Channel, operation: Operation) -> None:
+        operation.begin()
+        channel.since, channel.results_due = time.monotonic(), operation.count
+        channel.tally.raw_bytes += operation.raw_bytes
+        channel.rate, channel.rate_readers = None, frozenset()
+        if operation.rate is not None and self._settings.place.rank == 0:
+            channel.rate = operation.rate
+            channel.rate_readers = self._link.publish_rate(
+                channel.tensor, channel.turn, channel.rate
+            )
+        signature = operation.signature
+        for server in set(channel.servers[: operation.count]):
+            known = channel.defined.get(server)
+            if known is not signature and known != signature:
+                channel.defined[server] = signature
+                header = wire.header(wire.DEFINE, len(signature.encoded), channel.tensor)
+                self._definitions[server].append(header + signature.encoded)
+                channel.tally.sent_bytes += len(header) + len(signature.encoded)
+        self._outbound.add(channel)
+
+    def _receive(self, message: Message) -> None:
+        for entry in wire.entries(message.data):
+            if entry.kind == wire.RECEIPT:
+                self.receipt_bytes += wire.HEADER.size
+                self._outbound.acknowledge(message.peer)
+                continue
+            channel = self._by_tensor.get(entry.tensor)
+            if channel is None or not channel.results_due or entry.turn != channel.turn:
+                raise JobError(f"{self._link.servers[message.peer]} sent a result that is not due")
+            channel.tally.received_bytes += wire.HEADER.size + len(entry.body)
+            operation = channel.current
+            decode = partial(operation.decode, entry.partition, entry.body, entry.flags)
+            decoded: Callable[[None], None] = partial(self._decoded, channel)
+            self._tasks.run(operation.cost(entry.partition), decode, decoded)
+
+    def _decoded(self, channel: Channel, _: None) -> None:
+        channel.since = time.monotonic()
+        channel.results_due -= 1
+        if channel.results_due:
+            return
+        operation = channel.line.popleft()
+        channel.turn = (channel.turn + 1) % 2**32
+        try:
+            operation.end()
+        except Error as error:
+            operation.future.set_exception(error)
+        else:
+            operation.future.set_result(None)
+        with self._lock:
+            self._unfinished.remove(operation)
+        if channel.line:
+            self._advance(channel)
+        else:
+            self._busy.remove(channel)
+
+    def _check_deadline(self, now: float) -> None:
+        timeout = self._settings.timeout
+        for channel in self._busy:
+            if now - channel.since > timeout + _GRACE_SECONDS:
+                raise JobError(
+                    f"{self._link.label} waited {timeout:g} s (BPSCOMPRESS_TIMEOUT) for "
+                    f"{channel.name!r} in round {channel.turn}"
+                )

@@ -1,0 +1,71 @@
+"""A server's arithmetic: one partition's payloads in rank order, and one result entry out."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..compression.partition import Array, Partition
+from . import wire
+from .signature import Signature
+
+_scratch = threading.local()
+
+
+def _room(size: int, dtype: np.dtype[Any]) -> Array:
+    """Kept between calls, since fresh pages would cost more than the sum."""
+    needed = size * dtype.itemsize
+    if len(getattr(_scratch, "bytes", ())) <= needed:
+        _scratch.bytes = np.empty(needed + 1, np.uint8)
+    room: Array = _scratch.bytes[:needed].view(dtype)
+    return room
+
+
+def server_divides(signature: Signature) -> bool:
+    """Without a codec the server averages, so that 16-bit values are rounded only once."""
+    return signature.layout.spec.compressor == "none"
+
+
+def add_up(
+    signature: Signature,
+    partition: Partition,
+    payloads: Sequence[memoryview],
+    rate: float | None,
+    result: memoryview,
+) -> int:
+    """Fills `result`, and returns its entry's flags."""
+    divisor = len(payloads) if signature.average and server_divides(signature) else 1
+    dtype = signature.layout.dtype
+    if dtype.kind != "f":
+        total, fits = _add_integers(partition, payloads, dtype, divisor)
+        partition.encode(total, result, None)
+        return 0 if fits else wire.OVERFLOW
+    total = _room(partition.size, partition.sum_dtype)
+    # A flagged payload decodes to NaN, which flags the result and restarts the residual.
+    for rank, payload in enumerate(payloads):
+        partition.decode(payload, total, add=rank > 0)
+    partition.encode(total, result, rate, divisor=divisor, with_momentum=False)
+    return 0
+
+
+def _add_integers(
+    partition: Partition, payloads: Sequence[memoryview], dtype: np.dtype[Any], divisor: int
+) -> tuple[Array, bool]:
+    """Sums the high and the low 32 bits apart, so that not even 64-bit input can wrap."""
+    values = np.empty(partition.size, dtype)
+    high, low = np.zeros((2, partition.size), np.int64)
+    for payload in payloads:
+        partition.decode(payload, values)
+        if dtype.itemsize < 8:
+            low += values
+        else:
+            high += (values >> 32).astype(np.int64)
+            low += (values & 0xFFFFFFFF).astype(np.int64)
+    high, remainder = np.divmod(high, divisor)
+    low = (low + (remainder << 32)) // divisor
+    limits = np.iinfo(dtype)
+    judged, least, most = low, limits.min, limits.max
+    if dtype.itemsize == 8:
+        judged, least, most = high + (low >> 32), least >> 32, most >> 32
+    return ((high << 32) + low).astype(dtype), bool(((least <= judged) & (judged <= most)).all())

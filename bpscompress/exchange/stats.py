@@ -1,0 +1,36 @@
+"""What a worker has sent and received."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass
+class Tally:
+    """The running counts for one name, which only the pipeline's thread changes."""
+
+    raw_bytes: int = 0
+    sent_bytes: int = 0
+    received_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Traffic:
+    raw_bytes: int
+    sent_bytes: int
+    received_bytes: int
+
+    @property
+    def ratio(self) -> float:
+        """`raw_bytes / sent_bytes`, or 1 before anything is sent."""
+        return self.raw_bytes / self.sent_bytes if self.sent_bytes else 1.0
+
+
+@dataclass(frozen=True)
+class TensorStats(Traffic):
+    compression: str  # what was really applied: "none" for a tensor under the size threshold
+
+
+@dataclass(frozen=True)
+class Stats(Traffic):
+    servers: int  # 0 in a job of one
+    tensors: Mapping[str, TensorStats]

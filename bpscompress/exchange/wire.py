@@ -1,0 +1,60 @@
+"""Data messages: any number of entries, each a fixed header and a raw body."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .._errors import PayloadError
+
+# Kinds of entry.
+DEFINE, PUSH, RESULT, RECEIPT = 1, 2, 3, 4
+# Flags of a push from rank 0, and of a result.
+RATE_HERE, RATE_IN_FILE = 1, 2
+OVERFLOW = 1
+
+# A server acknowledges each message of this size or more, and only those count as in flight.
+ACKNOWLEDGED_BYTES = 16384
+
+HEADER = struct.Struct("<BBxxIIIQd")
+
+
+class Entry(NamedTuple):
+    kind: int
+    flags: int
+    tensor: int
+    partition: int
+    turn: int  # how many calls came before on this name
+    rate: float
+    body: memoryview
+
+
+def allocate(size: int) -> memoryview:
+    """A buffer that has not been cleared."""
+    return np.empty(size, np.uint8).data
+
+
+def header(
+    kind: int,
+    length: int = 0,
+    tensor: int = 0,
+    partition: int = 0,
+    turn: int = 0,
+    flags: int = 0,
+    rate: float = 0.0,
+) -> bytes:
+    return HEADER.pack(kind, flags, tensor, partition, turn, length, rate)
+
+
+def entries(message: memoryview) -> Iterator[Entry]:
+    offset = 0
+    while offset < len(message):
+        start = offset + HEADER.size
+        if start > len(message):
+            raise PayloadError("a message ends inside a header")
+        kind, flags, tensor, partition, turn, length, rate = HEADER.unpack_from(message, offset)
+        offset = start + length
+        if offset > len(message):
+            raise PayloadError("a message ends inside a payload")
+        yield Entry(kind, flags, tensor, partition, turn, rate, message[start:offset])

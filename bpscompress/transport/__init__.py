@@ -1,0 +1,1 @@
+"""Moves bytes between workers and servers. Private; knows nothing of codecs."""

@@ -1,0 +1,76 @@
+"""Which address a process listens on, and how it is written for ZeroMQ."""
+
+import fcntl
+import hashlib
+import ipaddress
+import os
+import socket
+import struct
+
+from .._errors import ConfigError
+from .._log import listed, log
+from .._settings import Settings
+
+_SIOCGIFADDR = 0x8915
+
+
+def resolve(host: str) -> str | None:
+    """An address for a name, IPv4 if it has one."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        return None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def tcp(address: str, port: int | str) -> str:
+    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+
+
+def rendezvous(label: str) -> str:
+    """Where the workers of one machine meet without a scheduler's address. It leaves no file."""
+    return f"ipc://@bpscompress-{os.getuid()}-{hashlib.sha256(label.encode()).hexdigest()[:16]}"
+
+
+def route_to(address: str) -> str | None:
+    """This host's address on the way to another. No packet is sent."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((address, 9))
+        except OSError:
+            return None
+        return str(probe.getsockname()[0])
+
+
+def chosen_address(settings: Settings) -> tuple[str, str] | None:
+    """The address that the user chose for this host, and the variable that says so."""
+    if settings.node_host:
+        if (address := resolve(settings.node_host)) is None:
+            raise ConfigError(f"DMLC_NODE_HOST is {settings.node_host!r}, which has no address")
+        return address, "DMLC_NODE_HOST"
+    if settings.interface:
+        request = struct.pack("256s", settings.interface.encode()[:15])
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            try:
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, request)
+            except OSError:
+                raise ConfigError(
+                    f"DMLC_INTERFACE is {settings.interface!r}, which has no IPv4 address here; "
+                    f"this host has {listed(name for _, name in socket.if_nameindex())}"
+                ) from None
+        return socket.inet_ntoa(reply[20:24]), "DMLC_INTERFACE"
+    return None
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def warn_if_open(address: str, settings: Settings) -> None:
+    if not settings.secret and not is_loopback(address):
+        log.warning(
+            "anyone who can reach %s can join or stop this job. "
+            "Set the same BPSCOMPRESS_SECRET on every host to prevent that",
+            address,
+        )

@@ -1,0 +1,59 @@
+"""All that the exchange knows of a transport.
+
+One thread drives a link; only `wake` may be called from others. `poll` raises `JobError`
+once the job has failed anywhere.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from .._errors import JobError
+from .placement import Placement, PlacementRequest
+
+Bytes = bytes | memoryview
+
+
+class Message(NamedTuple):
+    peer: int  # a server's index, or a worker's rank
+    data: memoryview  # from a worker, no data says that it will push no more
+
+
+class WorkerLink(Protocol):
+    label: str  # how messages name this worker
+    servers: Sequence[str]  # and each server
+
+    def place(self, requests: list[PlacementRequest]) -> None:
+        """Asks where partitions go. The answers come from `poll`."""
+
+    def publish_rate(self, tensor: int, turn: int, rate: float) -> frozenset[int]:
+        """On rank 0, writes the rate file. Returns the servers that will find the rate there."""
+
+    def send(self, server: int, data: Bytes) -> None: ...
+
+    def poll(self, seconds: float) -> list[Message | Placement]: ...
+
+    def wake(self) -> None:
+        """Makes the current or the next `poll` return."""
+
+    def fail(self, reason: str) -> JobError:
+        """Fails the job. Returns its first cause, which may be another."""
+
+    def close(self) -> None: ...
+
+
+class ServerLink(Protocol):
+    label: str  # how messages name this server
+    workers: Sequence[str]  # and each worker
+    stopped: bool  # every worker has left
+
+    def read_rate(self, tensor: int, turn: int) -> float | None: ...
+
+    def send(self, rank: int, data: Bytes) -> None: ...
+
+    def poll(self, seconds: float) -> list[Message]: ...
+
+    def wake(self) -> None: ...
+
+    def fail(self, reason: str) -> JobError: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,78 @@
+"""The links of a job of one: two queues between two threads."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
+
+from .._errors import JobError
+from .link import Bytes, Message
+from .placement import Placement, PlacementRequest, Placer
+
+Event = TypeVar("Event")
+
+
+class _End(Generic[Event]):
+    def __init__(self, failures: list[str]) -> None:
+        self.inbox: SimpleQueue[Event | None] = SimpleQueue()
+        self._failures = failures
+
+    def poll(self, seconds: float) -> list[Event]:
+        events = []
+        with suppress(Empty):
+            events.append(self.inbox.get(timeout=seconds))
+        while not self.inbox.empty():
+            events.append(self.inbox.get())
+        if self._failures:
+            raise JobError(self._failures[0])
+        return [event for event in events if event is not None]
+
+    def wake(self) -> None:
+        self.inbox.put(None)
+
+    def fail(self, reason: str) -> JobError:
+        self._failures.append(reason)
+        return JobError(self._failures[0])
+
+
+class LocalWorkerLink(_End[Message | Placement]):
+    label = "worker 0"
+    servers: Sequence[str] = ("the aggregator in this process",)
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self.server = LocalServerLink(self, self._failures)
+        self._placer = Placer(1)
+
+    def place(self, requests: list[PlacementRequest]) -> None:
+        for request in requests:
+            self.inbox.put(self._placer.place(request))
+
+    def publish_rate(self, tensor: int, turn: int, rate: float) -> frozenset[int]:
+        return frozenset()
+
+    def send(self, server: int, data: Bytes) -> None:
+        self.server.inbox.put(Message(0, memoryview(data)))
+
+    def close(self) -> None:
+        self.server.stopped = True
+        self.server.wake()
+
+
+class LocalServerLink(_End[Message]):
+    label = LocalWorkerLink.servers[0]
+    workers: Sequence[str] = (LocalWorkerLink.label,)
+
+    def __init__(self, worker: LocalWorkerLink, failures: list[str]) -> None:
+        super().__init__(failures)
+        self.stopped = False
+        self._worker = worker
+
+    def read_rate(self, tensor: int, turn: int) -> float | None:
+        return None
+
+    def send(self, rank: int, data: Bytes) -> None:
+        self._worker.inbox.put(Message(0, memoryview(data)))
+
+    def close(self) -> None:
+        self._worker.wake()

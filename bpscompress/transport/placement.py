@@ -1,0 +1,36 @@
+"""Which server takes which partition.
+
+The first request for a partition decides for good. So workers agree whatever order they ask in,
+and workers that disagree on a tensor still meet at its first partition's server, which tells them.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+
+class PlacementRequest(NamedTuple):
+    name: str
+    costs: list[int]  # one for each partition
+    recurring: bool  # balanced apart, so that one large broadcast does not skew every step
+
+
+class Placement(NamedTuple):
+    name: str
+    tensor: int  # stands for the name on the wire
+    servers: list[int]
+
+
+class Placer:
+    def __init__(self, servers: int) -> None:
+        self._placements: dict[str, Placement] = {}
+        self._loads: defaultdict[bool, list[int]] = defaultdict(lambda: [0] * servers)
+
+    def place(self, request: PlacementRequest) -> Placement:
+        fresh = Placement(request.name, len(self._placements), [])
+        placement = self._placements.setdefault(request.name, fresh)
+        loads = self._loads[request.recurring]
+        for cost in request.costs[len(placement.servers) :]:
+            lightest = loads.index(min(loads))
+            loads[lightest] += cost
+            placement.servers.append(lightest)
+        return placement._replace(servers=list(placement.servers))

@@ -1,0 +1,122 @@
+"""The scheduler: puts `Membership` on a socket, and notices who has gone."""
+
+import time
+
+import zmq
+
+from .._errors import ConfigError, JobError
+from .._log import log
+from .._settings import Cluster, Settings
+from . import addresses, control, sockets
+from .membership import Membership, Outbox
+
+REMINDER_SECONDS = 3.0
+_PROBE_SECONDS = 1.0
+
+
+class Scheduler:
+    def __init__(
+        self,
+        settings: Settings,
+        cluster: Cluster,
+        endpoint: str | None = None,
+        fd: int | None = None,
+    ) -> None:
+        """Listens on `endpoint` or else at the cluster's address, which `fd` may already hold."""
+        self._timeout = settings.timeout
+        self._membership = Membership(cluster.machines, cluster.servers, settings.peer_timeout)
+        self._sockets = sockets.Sockets(settings)
+        try:
+            if endpoint:
+                self._socket = self._sockets.listener(endpoint, data=False)
+            else:
+                self._socket = self._listen(settings, cluster, fd)
+        except BaseException:
+            self._sockets.close(flush=False)
+            raise
+        self._monitor = self._sockets.monitor(self._sockets.watch(self._socket))
+
+    def run(self) -> None:
+        """Returns when all workers have left, and raises `JobError` if the job fails."""
+        try:
+            self._serve()
+        except BaseException as error:
+            self._deliver(self._membership.fail(f"the scheduler was stopped: {error!r}"))
+            raise
+        finally:
+            self._sockets.close(flush=True)
+        if self._membership.failure is not None:
+            raise JobError(self._membership.failure)
+
+    def _listen(self, settings: Settings, cluster: Cluster, fd: int | None) -> sockets.Socket:
+        address = addresses.resolve(cluster.host)
+        if address is None:
+            raise ConfigError(f"DMLC_PS_ROOT_URI is {cluster.host!r}, which has no address")
+        if addresses.is_loopback(address) and cluster.host not in (address, "localhost"):
+            log.warning("DMLC_PS_ROOT_URI means %s here, which other hosts cannot reach", address)
+        # Behind a service address or NAT, the scheduler's own address is another.
+        chosen = addresses.chosen_address(settings)
+        for candidate in (address, chosen[0]) if chosen else (address,):
+            endpoint = addresses.tcp(candidate, cluster.port)
+            try:
+                socket = self._sockets.listener(endpoint, data=False, fd=fd)
+            except zmq.ZMQError as error:
+                if error.errno in (zmq.EADDRNOTAVAIL, zmq.ENODEV):
+                    continue
+                raise ConfigError(
+                    f"the scheduler cannot listen on port {cluster.port} (DMLC_PS_ROOT_PORT) "
+                    f"of {candidate}: {zmq.strerror(error.errno or 0)}"
+                ) from None
+            addresses.warn_if_open(candidate, settings)
+            if fd is None:
+                log.info("the scheduler listens on %s", endpoint.removeprefix("tcp://"))
+            return socket
+        raise ConfigError(
+            f"DMLC_PS_ROOT_URI is {cluster.host!r}, which is not an address of this host. "
+            "Start the scheduler there, or name the address to listen on in DMLC_NODE_HOST"
+        )
+
+    def _serve(self) -> None:
+        membership = self._membership
+        began = time.monotonic()
+        next_probe, next_reminder = began, began + REMINDER_SECONDS
+        while not membership.finished and membership.failure is None:
+            ready = self._sockets.wait(next_probe - time.monotonic())
+            self._read()
+            now = time.monotonic()
+            if self._monitor in ready and zmq.EVENT_DISCONNECTED in sockets.events(self._monitor):
+                next_probe = min(next_probe, now + 0.05)
+            if now >= next_probe:
+                # The monitor does not say whose connection ended; a send that fails does.
+                next_probe = now + _PROBE_SECONDS
+                probe = {"type": "probe"}
+                if not membership.running:
+                    probe = {"type": "waiting", "missing": membership.missing()}
+                self._deliver(membership.to_all(probe))
+            if membership.running:
+                continue
+            if now - began > self._timeout:
+                self._deliver(membership.fail(never_joined(membership.missing(), self._timeout)))
+            elif now >= next_reminder:
+                next_reminder = now + REMINDER_SECONDS
+                log.warning("waiting for %s to join", membership.missing())
+
+    def _read(self) -> None:
+        while messages := sockets.receive(self._socket):
+            for peer, *frames in messages:
+                if message := control.decode(frames[0].bytes):
+                    self._deliver(self._membership.receive(peer.bytes, message))
+
+    def _deliver(self, outbox: Outbox) -> None:
+        gone = [
+            peer for peer, message in outbox
+            if not sockets.send(self._socket, control.encode(message), peer)
+        ]  # fmt: skip
+        if gone:
+            self._read()  # their last words say more than their absence
+        for peer in gone:
+            self._deliver(self._membership.lose(peer))
+
+
+def never_joined(missing: str, timeout: float) -> str:
+    return f"{missing} did not join within {timeout:g} s (BPSCOMPRESS_TIMEOUT)"

@@ -1,0 +1,97 @@
+"""A server's link to the workers, over ZeroMQ."""
+
+from collections.abc import Sequence
+
+import zmq
+
+from .._errors import ConfigError, JobError
+from .._log import log
+from .._settings import Cluster, Settings
+from . import addresses, control, sockets
+from .link import Bytes, Message
+from .member import Member
+from .rate_file import RateFile
+
+
+class ZmqServerLink:
+    def __init__(self, settings: Settings, cluster: Cluster, endpoint: str | None = None) -> None:
+        """Returns once the whole job has joined."""
+        self._member = Member(settings, cluster, endpoint)
+        self._sockets = self._member.sockets
+        self._ranks: dict[bytes, int] = {}
+        self._peers: dict[int, bytes] = {}
+        self._rate_file: RateFile | None = None
+        self.stopped = False
+        self.label = "a server"
+        try:
+            self._member.locate()
+            offered = self._listen(settings)
+            start = self._member.join("server", endpoint=offered)
+        except BaseException as error:
+            self.fail(f"a server was stopped while joining: {error!r}")
+            self.close()
+            raise
+        self.label, self._job = start["label"], start["job"]
+        self.workers: Sequence[str] = start["workers"]
+        self._rate_file = RateFile.find(start["rate_file"]) if start["rate_file"] else None
+        self._sockets.watch(self._socket)
+        log.debug("the rate comes %s", "from lr.s" if self._rate_file else "with each push")
+
+    def read_rate(self, tensor: int, turn: int) -> float | None:
+        return self._rate_file.read(tensor, turn) if self._rate_file else None
+
+    def send(self, rank: int, data: Bytes) -> None:
+        # If the worker is gone, it or the scheduler says why.
+        sockets.send(self._socket, data, self._peers[rank])
+
+    def poll(self, seconds: float) -> list[Message]:
+        ready = self._sockets.wait(seconds)
+        if any(message["type"] == "stop" for message in self._member.read(ready)):
+            self.stopped = True
+        messages = []
+        for peer, frame, *_ in sockets.receive(self._socket) if self._socket in ready else ():
+            if (rank := self._ranks.get(peer.bytes)) is None:
+                self._welcome(peer.bytes, frame.bytes)
+            else:
+                messages.append(Message(rank, frame.buffer))
+        return messages
+
+    def wake(self) -> None:
+        self._sockets.wake()
+
+    def fail(self, reason: str) -> JobError:
+        return self._member.fail(reason)
+
+    def close(self) -> None:
+        self._sockets.close(flush=False)
+        if self._rate_file:
+            self._rate_file.remove()
+
+    def _listen(self, settings: Settings) -> str:
+        address, why = addresses.chosen_address(settings) or (self._member.address, None)
+        try:
+            self._socket = self._sockets.listener(addresses.tcp(address, "*"), data=True)
+        except zmq.ZMQError as error:
+            raise ConfigError(
+                f"the server cannot listen on {address} ({why or 'the way to the scheduler'}): "
+                + zmq.strerror(error.errno or 0)
+            ) from None
+        addresses.warn_if_open(address, settings)
+        endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        (log.debug if settings.job_folder else log.info)(
+            "the server offers %s, %s",
+            endpoint.removeprefix("tcp://"),
+            f"as {why} says" if why else "the address that routes to the scheduler",
+        )
+        return endpoint
+
+    def _welcome(self, peer: bytes, data: bytes) -> None:
+        """A connection's first message says whose it is. Anything else is ignored."""
+        hello = control.decode(data) or {}
+        rank = hello.get("rank")
+        if hello.get("job") != self._job or type(rank) is not int or rank in self._peers:
+            return
+        if 0 <= rank < len(self.workers):
+            self._ranks[peer], self._peers[rank] = rank, peer
+            welcome = {"type": "welcome", "reads_rate_file": self._rate_file is not None}
+            self.send(rank, control.encode(welcome))

@@ -1,0 +1,197 @@
+"""A process's ZeroMQ sockets: their options, their security, and waiting on all of them."""
+
+import functools
+import hashlib
+import math
+import os
+from contextlib import suppress
+from threading import Lock
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from .._settings import MAX_PARTITION_BYTES, Settings
+from . import control
+from .link import Bytes
+
+Socket = zmq.Socket[bytes]
+
+# float16 elements, each sent as a float32 with its index, make the largest payload there is.
+_MAX_DATA_BYTES = 3 * MAX_PARTITION_BYTES
+_COPY_BELOW = 65536
+_LONGEST_MS = 2**31 - 1
+_FAREWELL_MS = 1000
+
+
+@functools.cache
+def _key_pairs(secret: str) -> list[tuple[bytes, bytes]]:
+    """The public and secret keys of the listening side, then of the connecting side."""
+    seed = hashlib.scrypt(
+        os.fsencode(secret), salt=b"bpscompress/curve/1", n=2**14, r=8, p=1, dklen=64
+    )
+    keys = z85.encode(seed[:32]), z85.encode(seed[32:])
+    return [(zmq.curve_public(key), key) for key in keys]
+
+
+def send(socket: Socket, data: Bytes, peer: bytes | None = None) -> bool:
+    """Never blocks, since no queue has a limit. Returns False if the peer is gone."""
+    try:
+        if peer is not None:
+            socket.send(peer, zmq.SNDMORE | zmq.DONTWAIT)
+        socket.send(data, zmq.DONTWAIT, copy=len(data) < _COPY_BELOW)
+    except zmq.ZMQError as error:
+        if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+            raise
+        return False
+    return True
+
+
+def receive(socket: Socket, most: int = 256) -> list[list[zmq.Frame]]:
+    """The messages that are waiting, up to a number that keeps the caller responsive."""
+    messages: list[list[zmq.Frame]] = []
+    with suppress(zmq.Again):
+        while len(messages) < most:
+            frames = [socket.recv(zmq.DONTWAIT, copy=False)]
+            while frames[-1].more:
+                frames.append(socket.recv(copy=False))
+            messages.append(frames)
+    return messages
+
+
+def events(monitor: Socket) -> set[int]:
+    seen = set()
+    while monitor.poll(0):
+        seen.add(int(recv_monitor_message(monitor)["event"]))
+    return seen
+
+
+class Sockets:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._keys = _key_pairs(settings.secret) if settings.secret else None
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._poller = zmq.Poller()
+        self._open: list[Socket] = []
+        self._gate: Socket | None = None
+        self._alarm, self._bell = os.pipe()
+        self._poller.register(self._alarm, zmq.POLLIN)
+        self._ringing, self._closed, self._bell_lock = False, False, Lock()
+
+    def listener(self, endpoint: str, *, data: bool, fd: int | None = None) -> Socket:
+        """Raises ZMQError if it cannot bind. The caller says when to `watch` the socket."""
+        socket = self._socket(zmq.ROUTER, endpoint, data)
+        socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
+        socket.setsockopt(zmq.BACKLOG, 4096)
+        if self._keys:
+            if self._gate is None:
+                self._gate = self.watch(self._keep(self._context.socket(zmq.REP)))
+                self._gate.bind("inproc://zeromq.zap.01")
+            socket.setsockopt(zmq.CURVE_SERVER, 1)
+            socket.setsockopt(zmq.CURVE_SECRETKEY, self._keys[0][1])
+        if fd is not None:
+            socket.setsockopt(zmq.USE_FD, fd)
+        socket.bind(endpoint)
+        return socket
+
+    def connection(self, endpoint: str, *, data: bool) -> tuple[Socket, Socket]:
+        """A watched socket, and the monitor that tells when its connection ends."""
+        socket = self.watch(self._socket(zmq.DEALER, endpoint, data))
+        socket.setsockopt(zmq.RECONNECT_IVL, 50)
+        socket.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
+        if self._keys:
+            socket.setsockopt(zmq.CURVE_SERVERKEY, self._keys[0][0])
+            socket.setsockopt(zmq.CURVE_PUBLICKEY, self._keys[1][0])
+            socket.setsockopt(zmq.CURVE_SECRETKEY, self._keys[1][1])
+        monitor = self.monitor(socket)
+        socket.connect(endpoint)
+        return socket, monitor
+
+    def monitor(self, socket: Socket) -> Socket:
+        wanted = (
+            zmq.EVENT_DISCONNECTED
+            | zmq.EVENT_HANDSHAKE_SUCCEEDED
+            | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+            | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+            | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+        )
+        address = f"inproc://monitor-{os.urandom(8).hex()}"
+        socket.monitor(address, wanted)
+        monitor = self._context.socket(zmq.PAIR)
+        monitor.setsockopt(zmq.RCVHWM, 0)  # a full monitor would stall ZeroMQ's own thread
+        monitor.connect(address)
+        return self.watch(self._keep(monitor))
+
+    def watch(self, socket: Socket) -> Socket:
+        self._poller.register(socket, zmq.POLLIN)
+        return socket
+
+    def drop(self, socket: Socket, monitor: Socket) -> None:
+        socket.disable_monitor()
+        for each in (socket, monitor):
+            self._poller.unregister(each)
+            self._open.remove(each)
+            each.close()
+
+    def wait(self, seconds: float) -> dict[Any, int]:
+        """Returns the watched sockets that have something to read."""
+        ready = dict(self._poller.poll(math.ceil(max(seconds, 0) * 1000)))
+        if self._alarm in ready:
+            with self._bell_lock:
+                os.read(self._alarm, 1)
+                self._ringing = False
+        if self._gate in ready:
+            self._check_keys()
+        return ready
+
+    def wake(self) -> None:
+        with self._bell_lock:
+            if not self._ringing and not self._closed:
+                self._ringing = True
+                os.write(self._bell, b"\0")
+
+    def close(self, *, flush: bool) -> None:
+        """With `flush`, last words get a moment to leave."""
+        with self._bell_lock:
+            if self._closed:
+                return
+            self._closed = True
+        for socket in self._open:
+            socket.disable_monitor()
+        for socket in self._open:
+            socket.close(linger=_FAREWELL_MS if flush else 0)
+        self._context.term()
+        os.close(self._alarm)
+        os.close(self._bell)
+
+    def _keep(self, socket: Socket) -> Socket:
+        self._open.append(socket)
+        return socket
+
+    def _socket(self, kind: int, endpoint: str, data: bool) -> Socket:
+        socket = self._keep(self._context.socket(kind))
+        socket.setsockopt(zmq.IPV6, "[" in endpoint)
+        socket.setsockopt(zmq.SNDHWM, 0)
+        socket.setsockopt(zmq.RCVHWM, 0)
+        socket.setsockopt(zmq.MAXMSGSIZE, _MAX_DATA_BYTES if data else control.MAX_BYTES)
+        silence = min(math.ceil(self._settings.peer_timeout * 1000), _LONGEST_MS)
+        if data:
+            # A heartbeat would queue behind a large payload on a slow link, so TCP watches these.
+            socket.setsockopt(zmq.TCP_MAXRT, min(silence + 2000, _LONGEST_MS))
+            socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
+            socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, min(max(silence // 3000, 1), 60))
+            socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, 1)
+        else:
+            # ZeroMQ's own thread sends and answers heartbeats, so they do not need the GIL.
+            socket.setsockopt(zmq.HEARTBEAT_IVL, min(max(silence // 4, 1), 1000))
+            socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, silence)
+        return socket
+
+    def _check_keys(self) -> None:
+        """Answers ZeroMQ's question (ZAP) whether a connecting peer's key is the job's."""
+        assert self._gate is not None and self._keys is not None
+        version, request, *_, key = self._gate.recv_multipart()
+        status = b"200" if key == z85.decode(self._keys[1][0]) else b"400"
+        self._gate.send_multipart([version, request, status, b"", b"", b""])
