@@ -1,0 +1,83 @@
+"""BytePS's and Horovod's interface for MXNet: `import bpscompress.mxnet as bps`."""
+
+from typing import NoReturn as _NoReturn
+
+from .._api import (
+    allgather_object,
+    barrier,
+    broadcast_object,
+    cross_rank,
+    cross_size,
+    declare,
+    local_rank,
+    local_size,
+    push_pull,
+    push_pull_async,
+    rank,
+    size,
+    stats,
+)
+from .._errors import ConfigError, Error, JobError, PayloadError
+from .._lifecycle import is_initialized, shutdown
+from .._lifecycle import leave_first_at_exit as _leave_first_at_exit
+from ._compression import Compression
+from ._functions import (
+    allgather,
+    allreduce,
+    allreduce_,
+    broadcast,
+    broadcast_,
+    broadcast_parameters,
+    byteps_declare_tensor,
+    byteps_push_pull,
+    init,
+)
+from ._optimizer import DistributedOptimizer
+from ._trainer import DistributedTrainer
+
+__all__ = [
+    "Compression",
+    "ConfigError",
+    "DistributedOptimizer",
+    "DistributedTrainer",
+    "Error",
+    "JobError",
+    "PayloadError",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "allreduce_",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_object",
+    "broadcast_parameters",
+    "byteps_declare_tensor",
+    "byteps_push_pull",
+    "cross_rank",
+    "cross_size",
+    "declare",
+    "init",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "push_pull",
+    "push_pull_async",
+    "rank",
+    "shutdown",
+    "size",
+    "stats",
+]
+
+_leave_first_at_exit()
+
+
+class _NotOffered(ConfigError, AttributeError):
+    pass
+
+
+def __getattr__(name: str) -> _NoReturn:
+    raise _NotOffered(
+        f"{name!r} is not offered by bpscompress.mxnet; docs/migrating.md lists what is left out "
+        "of BytePS's and Horovod's interfaces"
+    )

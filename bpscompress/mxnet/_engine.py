@@ -1,0 +1,177 @@
+"""Runs operations on NDArrays as part of MXNet's engine.
+
+The engine starts an operation when its array has been computed, and holds back whatever reads
+the array until the result is in it. So an exchange overlaps the rest of the backward pass.
+That takes private parts of MXNet 1.9; any other build waits for each array instead.
+"""
+
+import ctypes
+import itertools
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from ctypes import byref, c_int, c_void_p
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from .._errors import ConfigError, Error, JobError
+from .._lifecycle import current, is_initialized
+from ..compression.partition import Array
+from ..exchange.catalog import Form
+from ..exchange.job import Job
+from ..exchange.operations import Operation
+from ._import import mx
+
+NDArray = Any
+
+_LIB = mx.base._LIB
+_REORDER = "_ZNK5mxnet7NDArray20Reorder2DefaultAsyncEv"  # NDArray::Reorder2DefaultAsync()
+_NEW_ERROR = "_ZNSt13runtime_errorC1EPKc"  # std::runtime_error::runtime_error(const char*)
+_DELETE_ERROR = "_ZNSt13runtime_errorD1Ev"
+_CPU = (ctypes.c_int32 * 2)(1, 0)
+_NO_SKIP = c_int(7)  # run even after an earlier operation failed, or peers would wait in vain
+_Callback = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
+
+USES_ENGINE = (
+    mx.__version__.startswith("1.9.")
+    and os.environ.get("MXNET_ENGINE_TYPE") != "NaiveEngine"
+    and all(hasattr(_LIB, symbol) for symbol in (_REORDER, _NEW_ERROR, _DELETE_ERROR))
+)
+
+_tickets = itertools.count(1)
+_pushed: dict[int, tuple[Job, Operation, NDArray, Form]] = {}  # until `_start` has returned
+
+
+def form_of(name: str, array: NDArray) -> Form:
+    if not isinstance(array, mx.nd.NDArray):
+        raise ConfigError(f"{name}: expected an NDArray, not {type(array).__name__}")
+    if not array.writable:
+        raise ConfigError(f"{name}: the array is read-only, and the result is written in place")
+    return np.dtype(array.dtype), array.shape
+
+
+def run(job: Job, work: Sequence[tuple[Operation, NDArray, Form]]) -> None:
+    """Later reads of each array see its result. List first what will be ready first."""
+    copies = []
+    for operation, array, form in work:
+        dense = _dense_on_host(array)
+        if dense is not array:
+            copies.append((dense, array))
+        if USES_ENGINE:
+            _push(job, operation, dense, form)
+        else:
+            dense.wait_to_read()
+            operation.bind(_view(_waiting_pointer(dense), form))
+            job.submit(operation)
+    if not USES_ENGINE:
+        for operation, _, _ in work:
+            job.wait(operation)
+    if copies:
+        with mx.autograd.pause():
+            for dense, array in copies:
+                dense.copyto(array)
+
+
+def _dense_on_host(array: NDArray) -> NDArray:
+    if array.stype == "default" and array.context.device_type != "gpu":
+        return array
+    with mx.autograd.pause():
+        dense = array if array.stype == "default" else array.tostype("default")
+        return dense.as_in_context(mx.cpu())
+
+
+def _push(job: Job, operation: Operation, array: NDArray, form: Form) -> None:
+    job.submit(operation)  # its place in line follows the program, not the engine's order
+    ticket = next(_tickets)
+    _pushed[ticket] = job, operation, array, form
+    # An earlier operator may leave the array in one of MKL-DNN's blocked layouts.
+    getattr(_LIB, _REORDER)(array.handle)
+    mx.base.check_call(
+        _LIB.MXEnginePushAsyncND(
+            _start, c_void_p(ticket), None, _CPU, None, 0, byref(array.handle), 1,
+            byref(_NO_SKIP), 0, b"bpscompress", ctypes.c_bool(False),
+        )
+    )  # fmt: skip
+
+
+@_Callback
+def _start(_context: int, completion: int, ticket: int) -> None:
+    """Runs on one of the engine's threads, once the array is ours."""
+    job, operation, array, form = _pushed[ticket]
+    # The completion lives on the engine's stack, as three words: callback, engine, parameter.
+    words = tuple((c_void_p * 3).from_address(completion))
+    operation.future.add_done_callback(partial(_complete, words, array))
+    try:
+        if not operation.future.done():
+            job.pipeline.release(operation, _view(_current_pointer(array), form))
+    except Exception as error:
+        job.pipeline.abort(f"cannot read {operation.signature.name!r}: {error}")
+    del _pushed[ticket]
+
+
+def _complete(words: tuple[int, int, int], _kept_alive: NDArray, future: "Future[None]") -> None:
+    callback, engine, parameter = words
+    if (error := future.exception()) is None:
+        _Callback(callback)(engine, parameter, None)
+        return
+    text = f"bpscompress.{type(error).__name__}: {error}"
+    native = ctypes.create_string_buffer(64)
+    getattr(_LIB, _NEW_ERROR)(native, text.encode(errors="backslashreplace"))
+    _Callback(callback)(engine, parameter, ctypes.addressof(native))
+    getattr(_LIB, _DELETE_ERROR)(native)
+
+
+def _current_pointer(array: NDArray) -> int:
+    """DLPack never waits on the engine, which inside an operation would wait for ever."""
+    tensor = c_void_p()
+    mx.base.check_call(_LIB.MXNDArrayToDLPack(array.handle, byref(tensor)))
+    assert tensor.value is not None
+    pointer = c_void_p.from_address(tensor.value).value
+    mx.base.check_call(_LIB.MXNDArrayCallDLPackDeleter(tensor))
+    return pointer or 0
+
+
+def _waiting_pointer(array: NDArray) -> int:
+    pointer = c_void_p()
+    mx.base.check_call(_LIB.MXNDArrayGetData(array.handle, byref(pointer)))
+    _LIB.MXNDArrayWaitToWrite(array.handle)
+    return pointer.value or 0
+
+
+def _view(pointer: int, form: Form) -> Array:
+    dtype, shape = form
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    interface = {"version": 3, "data": (pointer, False), "typestr": dtype.str, "shape": shape}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _raised_by_a_read(kind: type[Error], text: str) -> Error:
+    if kind is JobError and is_initialized():
+        current().failure_raised = True
+    return kind(text.partition(": ")[2])
+
+
+def _settle_before_fork() -> None:
+    """MXNet's own fork handler waits for the engine while it holds the GIL, which we need."""
+    job = current() if is_initialized() else None
+    raised = job is not None and job.failure_raised
+    try:
+        with suppress(JobError):  # the job keeps its failure, and the next call raises it
+            mx.nd.waitall()
+    finally:
+        if job is not None:
+            job.failure_raised = raised
+        deadline = time.monotonic() + 1
+        while _pushed and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+
+for _kind in (Error, JobError):
+    mx.base.error_types[f"bpscompress.{_kind.__name__}"] = partial(_raised_by_a_read, _kind)
+os.register_at_fork(before=_settle_before_fork)

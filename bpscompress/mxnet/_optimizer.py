@@ -1,0 +1,118 @@
+"""The wrapper for the Module API, which exchanges inside the optimizer's update."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._errors import ConfigError
+from .._lifecycle import current
+from ..compression.parse import Params
+from ..compression.spec import Spec
+from . import _engine, _momentum
+from ._compression import general_keys, positive
+from ._engine import NDArray
+from ._import import mx
+
+
+@dataclass
+class _Own:
+    """The wrapper's own state. Every other attribute is the wrapped optimizer's."""
+
+    keys: dict[str, Any]
+    predivide: float
+    momentum: float | None
+    number: int | None = None
+    tensors: dict[Any, tuple[str, Spec]] = field(default_factory=dict)
+
+
+class DistributedOptimizer(mx.optimizer.Optimizer):
+    """Averages each gradient over all workers before `optimizer` applies it."""
+
+    _optimizer: _momentum.Optimizer
+    _own: _Own
+
+    def __init__(
+        self,
+        optimizer: _momentum.Optimizer,
+        *,
+        gradient_predivide_factor: float = 1.0,
+        compression_params: Params = None,
+    ) -> None:
+        if not isinstance(optimizer, mx.optimizer.Optimizer) or isinstance(optimizer, type(self)):
+            raise ConfigError(f"expected an mxnet Optimizer that is not wrapped, not {optimizer!r}")
+        keys = general_keys(compression_params)
+        _momentum.spec_for("compression_params", None, keys, optimizer)  # fails now if it is bad
+        predivide = positive("gradient_predivide_factor", gradient_predivide_factor)
+        own = _Own(keys, predivide, _momentum.sgd_momentum(optimizer))
+        vars(self).update(_optimizer=optimizer, _own=own)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_optimizer":
+            raise AttributeError(name)
+        return getattr(self._optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._optimizer, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, so that saved states do not depend on this package's classes."""
+        own = self._own
+        return {"optimizer": self._optimizer, "keys": own.keys, "predivide": own.predivide}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        own = _Own(state["keys"], state["predivide"], _momentum.sgd_momentum(state["optimizer"]))
+        vars(self).update(_optimizer=state["optimizer"], _own=own)
+
+    def create_state(self, index: Any, weight: NDArray) -> Any:
+        return self._optimizer.create_state(index, weight)
+
+    def create_state_multi_precision(self, index: Any, weight: NDArray) -> Any:
+        return self._optimizer.create_state_multi_precision(index, weight)
+
+    def update(self, index: Any, weight: NDArray, grad: NDArray, state: Any) -> None:
+        self._exchange_and(self._optimizer.update, index, weight, grad, state)
+
+    def update_multi_precision(
+        self, index: Any, weight: NDArray, grad: NDArray, state: Any
+    ) -> None:
+        self._exchange_and(self._optimizer.update_multi_precision, index, weight, grad, state)
+
+    def _exchange_and(self, update: Callable[..., None], *arguments: Any) -> None:
+        several = isinstance(arguments[0], list | tuple)
+        indices, weights, grads, states = arguments if several else ([each] for each in arguments)
+        job, optimizer, predivide = current(), self._optimizer, self._own.predivide
+        names, specs = zip(*map(self._tensor, indices), strict=True)
+        if any(spec.mu is not None for spec in specs):
+            _momentum.check_momentum_unchanged(optimizer, self._own.momentum)
+        work = []
+        rates = _momentum.next_rates(optimizer, indices, specs)
+        for i, (name, spec, grad, rate) in enumerate(zip(names, specs, grads, rates, strict=True)):
+            job.declare(name, spec)
+            form = _engine.form_of(name, grad)
+            priority = -indices[i] if isinstance(indices[i], int) else 0
+            operation = job.sum(name, form, True, rate, priority, 1 / predivide, predivide)
+            work.append((operation, grad, form))
+        _engine.run(job, work)
+
+        if several and optimizer.aggregate_num and all(spec.mu is None for spec in specs):
+            update(*arguments)
+            return
+        for spec, *each in zip(specs, indices, weights, grads, states, strict=True):
+            if spec.mu is None:
+                update(*each)
+            else:
+                index, weight, grad, state = each
+                _momentum.update_without_momentum(optimizer, index, weight, grad, state, spec.mu)
+
+    def _tensor(self, index: Any) -> tuple[str, Spec]:
+        own, optimizer = self._own, self._optimizer
+        if index not in own.tensors:
+            if own.number is None:
+                own.number = current().next_number("wrapper")
+            param = optimizer.param_dict.get(index)
+            label = str(param.name if param else optimizer.idx2name.get(index, index))
+            name = f"{own.number}/{label}"
+            if any(name == taken for taken, _ in own.tensors.values()):
+                name += f"#{index}"  # a module lists a parameter once for each device
+            own.tensors[index] = name, _momentum.spec_for(label, param, own.keys, optimizer)
+        return own.tensors[index]

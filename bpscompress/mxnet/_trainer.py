@@ -1,0 +1,321 @@
+"""The Gluon trainer."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from .._api import Handle
+from .._errors import ConfigError
+from .._lifecycle import current
+from .._log import listed
+from ..compression.parse import Params
+from ..compression.partition import Array
+from ..compression.spec import Spec
+from . import _engine, _momentum
+from ._compression import Compression, general_keys, positive
+from ._engine import NDArray
+from ._import import mx
+from ._optimizer import DistributedOptimizer
+
+Parameter = Any
+
+
+class DistributedTrainer(mx.gluon.Trainer):
+    """A `gluon.Trainer` that averages gradients over all workers, compressed as `compression_params`
+    and each parameter's `byteps_*` attributes say. The attributes win, key by key."""
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: Any,
+        optimizer_params: Mapping[str, Any] | None = None,
+        root_rank: int = 0,
+        compression_params: Params = None,
+        *,
+        compression: Any = Compression.none,
+        gradient_predivide_factor: float = 1.0,
+        prefix: str | None = None,
+        num_groups: int = 0,  # small gradients share messages without being told to
+    ) -> None:
+        self._job = job = current()
+        self.root_rank = job.checked_root("DistributedTrainer", root_rank)
+        self._keys = general_keys(compression_params, compression)
+        self._predivide = positive("gradient_predivide_factor", gradient_predivide_factor)
+        if isinstance(optimizer, DistributedOptimizer):
+            warnings.warn(
+                "DistributedTrainer does the exchange itself, so it unwraps the DistributedOptimizer",
+                stacklevel=2,
+            )
+            self._keys = optimizer._own.keys | self._keys
+            optimizer = optimizer._optimizer
+        super().__init__(_sorted(params), optimizer, dict(optimizer_params or {}), kvstore=None)
+        self._kv_initialized = True
+
+        trained = self._trained()
+        specs = [self._read_spec(index) for index in trained]  # before a number is used up
+        self._label, self._names, self._value_names = self._choose_names(prefix)
+        for index, spec in zip(trained, specs, strict=True):
+            job.declare(self._names[index], spec)
+
+        self._specs: dict[int, Spec] = {}  # fixed at each parameter's first exchange
+        self._moved: dict[int, float] = {}  # the momenta that went in front of the codec
+        self._momentum = _momentum.sgd_momentum(self._optimizer)
+        self._updaters = [_momentum.Updater(self._optimizer, self._moved) for _ in self._contexts]
+        # Residuals and momenta need one unit, whether step() or allreduce_grads() feeds them, and
+        # the latter does not know the batch size. The exchange carries `_unit` times the mean
+        # gradient. Like all that touches a result, these are the same on every worker.
+        self._first_batch: float | None = None
+        self._unit = 1.0
+        self._awaiting_update: list[int] | None = None  # what allreduce_grads() found fresh
+        self._warned: set[str] = set()
+
+    def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """Exchanges the gradients and updates. `batch_size` is this worker's own."""
+        batch = positive("batch_size", batch_size)
+        if self._awaiting_update and not any(map(self._is_fresh, self._trained())):
+            self.update(batch, ignore_stale_grad)
+            return
+        self._awaiting_update = None
+        self._init_params()
+        indices = self._fresh_anywhere() if ignore_stale_grad else self._all_fresh()
+        if self._first_batch is None:
+            self._first_batch = self._mean_batch(batch)
+        # A mean gradient may be too small for float16, so there the optimizer does the dividing.
+        halves = any(np.dtype(param.dtype) == np.float16 for param in self._params)
+        headroom = self._first_batch if halves else 1.0
+        self._exchange(indices, self._unit / batch, headroom / self._unit)
+        self._optimizer.rescale_grad = self._scale / headroom
+        self._update(ignore_stale_grad)
+
+    def _allreduce_grads(self) -> None:
+        """Leaves the workers' average in each gradient, for `update` to divide and apply."""
+        fresh = self._fresh_anywhere()
+        if not fresh and self._awaiting_update:
+            return
+        weight = self._unit / (self._first_batch or 1)
+        # With no backward pass behind them, the gradients were written by hand.
+        self._exchange(fresh or self._trained(), weight, 1 / weight)
+        self._awaiting_update = fresh
+        self._mark(fresh, False)  # so that step() can tell whether another backward pass followed
+
+    def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """Applies the gradients that `allreduce_grads` has exchanged."""
+        batch = positive("batch_size", batch_size)
+        if self._awaiting_update is None:
+            self._warn_once(
+                "update() without allreduce_grads() applies this worker's own gradients, and the "
+                "replicas drift apart; call step()"
+            )
+        else:
+            batch = self._mean_batch(batch)
+            if self._first_batch is None:
+                self._first_batch = self._unit = batch
+            elif self._moved and not math.isclose(batch, self._first_batch):
+                self._warn_once(
+                    "the batch size changed, but allreduce_grads() had already added the momentum "
+                    "of other batches; call step(), or average the loss and call update(1)"
+                )
+            self._mark(self._awaiting_update, True)
+            self._awaiting_update = None
+        self._optimizer.rescale_grad = self._scale / batch
+        self._update(ignore_stale_grad)
+
+    def save_states(self, fname: str) -> None:
+        """Saves the optimizer's state. One worker may call this alone."""
+        with self._without_broadcast():
+            super().save_states(fname)
+
+    def load_states(self, fname: str) -> None:
+        with self._without_broadcast():
+            super().load_states(fname)
+        specs = [self._specs.get(index) or self._read_spec(index) for index in self._trained()]
+        if any(spec.ef or spec.mu is not None for spec in specs):
+            self._warn_once(
+                "saved trainer states hold neither residuals nor the momentum in front of the "
+                "codec; in a new job those start from zero"
+            )
+
+    def _init_params(self) -> None:
+        """Broadcasts the parameters that have been initialised since the last call, on any worker."""
+        if not self._params_to_init:
+            return
+        waiting = set(self._params_to_init)
+        shapes = {
+            index: param.shape
+            for index, param in enumerate(self._params)
+            if param in waiting and not param._deferred_init
+        }
+        everyone = self._job.gather_objects((self._names, shapes), f"{self._label}/shapes()")
+        for rank, (names, their_shapes) in enumerate(everyone):
+            if names != self._names:
+                self._job.fail(
+                    f"and worker {rank} disagree on their trainers' parameters: only one of them "
+                    f"has {listed(sorted(set(names) ^ set(self._names)), 4)}"
+                )
+            shapes = their_shapes | shapes
+        work = []
+        for index, shape in shapes.items():
+            param, name = self._params[index], self._value_names[index]
+            if param._deferred_init:  # in a branch that only other workers have taken
+                param.shape = shape
+                param._finish_deferred_init()
+            value = param.list_data()[0]
+            form = _engine.form_of(name, value)
+            work.append((self._job.broadcast(name, form, self.root_rank, -index), value, form))
+        _engine.run(self._job, work)
+        for index in shapes:
+            _copy_first(self._params[index].list_data())
+        self._params_to_init: list[Parameter] = [
+            p for p in self._params_to_init if p._deferred_init
+        ]
+
+    def _exchange(self, indices: Sequence[int], before: float, after: float) -> None:
+        """Leaves `after` times the workers' mean of `before` times the gradient."""
+        job = self._job
+        job.check()
+        grads = [self._params[index].list_grad() for index in indices]
+        names = [self._names[index] for index in indices]
+        forms = [_engine.form_of(name, each[0]) for name, each in zip(names, grads, strict=True)]
+        if newcomers := [index for index in indices if index not in self._specs]:
+            self._adopt(newcomers)
+            job.announce(dict(zip(names, forms, strict=True)))
+        if self._moved:
+            _momentum.check_momentum_unchanged(self._optimizer, self._momentum)
+        rates = _momentum.next_rates(self._optimizer, indices, [self._specs[i] for i in indices])
+
+        # AMP's loss scale stays out of the residuals, so that they keep their meaning as it changes.
+        unscale = (
+            self._scale / getattr(self, "_amp_original_scale", self._scale) if self._scale else 1
+        )
+        prescale = before * unscale / (job.place.size * self._predivide)
+        postscale = after * self._predivide / unscale
+        work = []
+        for index, name, form, rate, each in zip(indices, names, forms, rates, grads, strict=True):
+            operation = job.sum(
+                name, form, False, rate, -index, prescale, postscale, announce=False
+            )
+            work.append((operation, each[0], form))
+        for first, *others in grads:
+            for other in others:
+                first += other.as_in_context(first.context)
+        _engine.run(job, work[::-1])
+        for each in grads:
+            _copy_first(each)
+
+    def _adopt(self, indices: list[int]) -> None:
+        """Reads the settings again: a parameter may have been frozen, or given attributes since."""
+        if not self._moved:
+            self._momentum = _momentum.sgd_momentum(self._optimizer)
+        for index in indices:
+            spec = self._read_spec(index)
+            self._job.declare(self._names[index], spec)
+            self._specs[index] = spec
+            if spec.mu is not None:
+                self._moved[index] = spec.mu
+
+    def _read_spec(self, index: int) -> Spec:
+        param = self._params[index]
+        return _momentum.spec_for(param.name, param, self._keys, self._optimizer)
+
+    def _choose_names(self, prefix: str | None) -> tuple[str, list[str], list[str]]:
+        """This trainer's label, and the names of its gradients and of its parameters' values."""
+        if prefix:
+            repeat = self._job.next_number(f"prefix {prefix}")
+            label = f"{prefix}#{repeat}" if repeat else prefix
+        else:
+            label = str(self._job.next_number("wrapper"))
+            if self._job.next_number("trainer") == 0:
+                indices = range(len(self._params))
+                return (
+                    label,
+                    [f"gradient_{i}" for i in indices],
+                    [f"parameter_{i}" for i in indices],
+                )
+        uses = Counter(param.name for param in self._params)
+        names = [
+            f"{label}/{param.name}" + (f"#{index}" if uses[param.name] > 1 else "")
+            for index, param in enumerate(self._params)
+        ]
+        return label, names, [f"{name}/value" for name in names]
+
+    def _trained(self) -> list[int]:
+        return [index for index, param in enumerate(self._params) if param.grad_req != "null"]
+
+    def _is_fresh(self, index: int) -> bool:
+        param = self._params[index]
+        return not param._deferred_init and any(value._fresh_grad for value in param.list_data())
+
+    def _mark(self, indices: Sequence[int], fresh: bool) -> None:
+        for index in indices:
+            for value in self._params[index].list_data():
+                value._fresh_grad = fresh
+
+    def _all_fresh(self) -> list[int]:
+        indices = self._trained()
+        for param in (self._params[index] for index in indices):
+            if not all(value._fresh_grad for value in param.list_data()):
+                raise UserWarning(  # as Gluon does, but before anything is sent
+                    f"Gradient of Parameter `{param.name}` has not been updated by backward since "
+                    "the last step. If the model skips it on purpose, pass ignore_stale_grad=True "
+                    "on every worker"
+                )
+        return indices
+
+    def _fresh_anywhere(self) -> list[int]:
+        """The gradients that some worker has computed. The others contribute zeros to them."""
+        fresh = [p.grad_req != "null" and self._is_fresh(i) for i, p in enumerate(self._params)]
+        indices = np.flatnonzero(self._sum("fresh", np.array(fresh, np.float32))).tolist()
+        for param in (self._params[index] for index in indices):
+            for value, grad in zip(param.list_data(), param.list_grad(), strict=True):
+                if not value._fresh_grad:
+                    grad[:] = 0
+        self._mark(indices, True)
+        return list(indices)
+
+    def _mean_batch(self, batch: float) -> float:
+        return float(self._sum("batch_size", np.array(batch))) / self._job.place.size
+
+    def _sum(self, what: str, array: Array) -> Array:
+        name, form = f"{self._label}/{what}()", (array.dtype, array.shape)
+        operation = self._job.sum(name, form, False, priority=1, announce=False)
+        return Handle(self._job, operation, array).wait()
+
+    @contextmanager
+    def _without_broadcast(self) -> Iterator[None]:
+        waiting, self._params_to_init = self._params_to_init, []
+        try:
+            yield
+        finally:
+            self._params_to_init = waiting
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warnings.warn(text, stacklevel=3)
+
+
+def _sorted(params: Any) -> list[Parameter]:
+    """Each parameter once, however often it is shared, in the order of the names."""
+    if isinstance(params, Mapping | mx.gluon.ParameterDict):
+        params = [params[key] for key in sorted(params.keys())]
+    found = list(params) if hasattr(params, "__iter__") else []
+    if not found or not all(isinstance(param, mx.gluon.Parameter) for param in found):
+        raise ConfigError(
+            "params must be a ParameterDict, or a dict or list of Parameters, and not empty; "
+            "pass net.collect_params()"
+        )
+    for param in found:
+        if param._stype != "default":
+            raise ConfigError(f"{param.name}: a {param._stype} parameter needs MXNet's kvstore")
+    return sorted(dict.fromkeys(found), key=lambda param: str(param.name))
+
+
+def _copy_first(arrays: Sequence[NDArray]) -> None:
+    """For a parameter that lives on several devices of one worker."""
+    for other in arrays[1:]:
+        arrays[0].copyto(other)
