@@ -1,0 +1,97 @@
+"""The command lines of `bpscompress` and `bpslaunch`."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+
+from .._errors import ConfigError, Error
+from .._settings import read_role
+from .._version import __version__
+from . import launch, roles
+
+_BPSLAUNCH_HELP = """\
+usage: bpslaunch [COMMAND ...]
+
+Runs the role that DMLC_ROLE names. A scheduler or a server needs no command.
+A worker runs COMMAND once for each entry of NVIDIA_VISIBLE_DEVICES, or else
+BYTEPS_LOCAL_SIZE times. A command given as one string runs through the shell."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="bpscompress", description="Gradient compression for parameter-server training."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run",
+        help="run a whole job on this host",
+        description="Starts a scheduler, servers and workers on free loopback ports.",
+        usage="bpscompress run [-n WORKERS] [-s SERVERS] -- COMMAND ...",
+    )
+    run.add_argument("-n", "--workers", type=_count, default=1, help="default: 1")
+    run.add_argument("-s", "--servers", type=_count, default=1, help="default: 1")
+    run.add_argument("command", nargs=argparse.REMAINDER, help="what each worker runs")
+
+    variables = (
+        "Reads DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT, DMLC_NUM_WORKER and DMLC_NUM_SERVER, "
+        "and exits when all workers have shut down."
+    )
+    scheduler = commands.add_parser(
+        "scheduler", help="run a cluster job's scheduler", description=variables
+    )
+    scheduler.add_argument("--fd", type=int, help=argparse.SUPPRESS)
+    commands.add_parser("server", help="run one of a cluster job's servers", description=variables)
+    commands.add_parser("demo", help="train on digits, with and without compression")
+
+    args = parser.parse_args(argv)
+    if args.name == "run":
+        command = args.command[1:] if args.command[:1] == ["--"] else args.command
+        if not command:
+            run.error("a command is needed, as in: bpscompress run -n 2 -- python train.py")
+        return _status(lambda: launch.run_job(args.workers, args.servers, command))
+    if args.name == "scheduler":
+        return _status(lambda: roles.run_scheduler(args.fd))
+    if args.name == "server":
+        return _status(roles.run_server)
+    from .demo import run_demo  # only the demo pays for importing rich
+
+    return _status(run_demo)
+
+
+def bpslaunch(argv: Sequence[str] | None = None) -> int:
+    command = list(sys.argv[1:] if argv is None else argv)
+    if command[:1] in (["-h"], ["--help"]):
+        print(_BPSLAUNCH_HELP)
+        return 0
+
+    def run_role() -> int:
+        match read_role():
+            case "scheduler":
+                return roles.run_scheduler()
+            case "server":
+                return roles.run_server()
+            case "worker":
+                return launch.run_machine(command[1:] if command[:1] == ["--"] else command)
+        raise ConfigError("DMLC_ROLE is not set; it must be scheduler, server or worker")
+
+    return _status(run_role)
+
+
+def _status(command: Callable[[], int]) -> int:
+    try:
+        return command()
+    except Error as error:
+        print(f"bpscompress: {type(error).__name__}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except roles.Signalled as stop:
+        return 128 + stop.number
+    except KeyboardInterrupt:
+        return 130
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
