@@ -104,7 +104,9 @@ def parse_spec(name: str, params: Params) -> Spec:
 
 def _split(text: str) -> list[tuple[str, str]]:
     pairs = []
-    for word in re.findall(r"[^\s,;]+", re.sub(r"\s*=\s*(?![^\s,;]*=)", "=", text)):
+    # Spaces around `=` go, unless the value is empty and the next key follows.
+    text = re.sub(r"=\s+(?!\s|\w+=)", "=", re.sub(r"\s+=", "=", text))
+    for word in re.findall(r"[^\s,;]+", text):
         key, equals, value = word.partition("=")
         pairs.append((key, value) if equals else ("compressor", word))
     return pairs

@@ -21,7 +21,7 @@ class Spec:
     def __str__(self) -> str:
         """The form that people read, and that `parse_spec` reads back."""
         words = [
-            self.compressor,
+            "" if self.compressor == "none" and self.values else self.compressor,
             self.k and f"k={self.k}",
             self.scaling and "scaling=true",
             self.values and f"values={self.values}",

@@ -68,10 +68,12 @@ class Job:
     def announce(self, forms: Mapping[str, Form | None]) -> None:
         """Says in one line how these tensors travel, unless all of that has been said."""
         with self._lock:
-            specs = {self._catalog.foreseen(name, form) for name, form in forms.items()}
-            news = any(spec.lossy for spec in specs - self._announced) or not self._announced
-            self._announced |= specs
-            if news and self.place.rank == 0:
+            specs = {name: self._catalog.foreseen(name, form) for name, form in forms.items()}
+            if self._announced:
+                news = {spec for spec in specs.values() if spec.lossy} - self._announced
+                forms = {name: form for name, form in forms.items() if specs[name] in news}
+            self._announced.update(specs.values())
+            if forms and self.place.rank == 0:
                 log.info(
                     "%s, %s, %s kernels; %s",
                     counted(self.place.size, "worker"),

@@ -1,5 +1,6 @@
 """The scheduler: puts `Membership` on a socket, and notices who has gone."""
 
+import errno
 import time
 
 import zmq
@@ -61,7 +62,7 @@ class Scheduler:
             try:
                 socket = self._sockets.listener(endpoint, data=False, fd=fd)
             except zmq.ZMQError as error:
-                if error.errno in (zmq.EADDRNOTAVAIL, zmq.ENODEV):
+                if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV):
                     continue
                 raise ConfigError(
                     f"the scheduler cannot listen on port {cluster.port} (DMLC_PS_ROOT_PORT) "

@@ -1,0 +1,65 @@
+# shellcheck shell=bash
+# Sourced by demo.sh and test.sh: installs this checkout, and what it needs, into .venv.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+# Installs those of the Debian packages that are missing. Elsewhere, says what is needed.
+system_packages() {
+  local package missing=() sudo=()
+  if ! command -v apt-get >/dev/null; then
+    echo "Assuming that this system has its equivalents of: $*" >&2
+    return
+  fi
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  [[ ${#missing[@]} -gt 0 ]] || return 0
+  if [[ $EUID -ne 0 ]]; then
+    if ! command -v sudo >/dev/null; then
+      echo "Ask an administrator to run: apt-get install ${missing[*]}" >&2
+      exit 1
+    fi
+    sudo=(sudo)
+  fi
+  echo "Installing ${missing[*]}" >&2
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}" >/dev/null
+}
+
+# Prints a Python that can build the extension. Those that MXNet suits best come first.
+find_python() {
+  local python check='
+import ensurepip, os, sys, sysconfig
+sys.exit(sys.version_info < (3, 10) or not os.path.exists(sysconfig.get_path("include") + "/Python.h"))'
+  for python in ${PYTHON:-python3.11 python3.10 python3.12 python3}; do
+    if "$python" -c "$check" 2>/dev/null; then
+      echo "$python"
+      return
+    fi
+  done
+  return 1
+}
+
+install_extras() {
+  local extras=$1 python stamp
+  system_packages g++ libgomp1
+  [[ $(uname -m) != x86_64 ]] || system_packages libquadmath0
+  if [[ ! -x .venv/bin/pip ]]; then
+    find_python >/dev/null || system_packages python3-venv python3-dev
+    if ! python=$(find_python); then
+      echo "This needs Python 3.10 or later, with venv and headers; name one in PYTHON" >&2
+      exit 1
+    fi
+    "$python" -m venv .venv
+  fi
+  stamp=$(cat pyproject.toml setup.py csrc/* bpscompress/compression/*.pyx | cksum)
+  if [[ $(cat ".venv/installed-$extras" 2>/dev/null) != "$stamp" ]] ||
+    ! .venv/bin/python -c 'import bpscompress' 2>/dev/null; then
+    echo "Installing bpscompress[$extras] into .venv" >&2
+    rm -f .venv/installed-*
+    .venv/bin/pip install --quiet --editable ".[$extras]"
+    echo "$stamp" >".venv/installed-$extras"
+  fi
+  export PATH=$PWD/.venv/bin:$PATH
+}

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# usage: scheduler.sh HOST:PORT MACHINES SERVERS
+# Run this once, on HOST. MACHINES is the number of hosts that run workers.
+set -euo pipefail
+# shellcheck source=scripts/_cluster.sh
+source "$(dirname "$0")/_cluster.sh"
+[[ $# -eq 3 ]] || usage
+describe_job "$@"
+DMLC_ROLE=scheduler exec bpslaunch

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import bpscompress as bps
+from jobs import Cluster, Jobs
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+for name in list(os.environ):
+    if name.startswith(("DMLC_", "BYTEPS_", "BPSCOMPRESS_", "NVIDIA_VISIBLE_DEVICES")):
+        del os.environ[name]
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    return Jobs(tmp_path)
+
+
+@pytest.fixture
+def cluster(jobs):
+    with Cluster(jobs) as started:
+        yield started
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """A job of one in this process, which compresses tensors of any size."""
+    monkeypatch.setenv("BYTEPS_MIN_COMPRESS_BYTES", "0")
+    bps.init()
+    yield
+    bps.shutdown()

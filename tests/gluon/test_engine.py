@@ -1,0 +1,176 @@
+"""The functions on NDArrays, and how the exchange sits in MXNet's engine."""
+
+import time
+
+import numpy as np
+import pytest
+
+import bpscompress.mxnet as bps
+import models as m
+from jobs import wait_until
+from models import mx
+
+
+def test_the_functions_of_byteps_and_horovod(jobs):
+    def work():
+        rank, nd = bps.rank(), mx.nd
+        for _ in range(2):
+            bps.byteps_declare_tensor("k", byteps_compressor_type="topk", byteps_compressor_k="1")
+        sparse = nd.array([1, -4 - rank, 2])
+        bps.byteps_push_pull(sparse, name="k", is_average=False)
+        kept = nd.full((2, 2), rank)
+        view = nd.ones((3, 2))
+        bps.allreduce_(view[1], average=False)
+        values = {"a": nd.full(2, rank), "b": nd.full(1, 7 if rank else np.nan)}
+        bps.broadcast_parameters(values, root_rank=1)
+        half, context = bps.Compression.fp16.compress(kept)
+        unnamed = [bps.allreduce(nd.full(i % 5 + 1, i + rank) * 2) for i in range(200)]
+        results = {
+            "sparse": sparse,
+            "copy": bps.allreduce(kept, name="copy"),
+            "kept": kept,
+            "view": view,
+            "root": bps.broadcast(kept, 1),
+            "gathered": bps.allgather(nd.full(rank + 1, rank, dtype="int32")),
+            "half": bps.Compression.fp16.decompress(bps.allreduce(half), context),
+            "unnamed": nd.concat(*(each[:1] for each in unnamed), dim=0),
+            "values": nd.concat(values["a"], values["b"], dim=0),
+        } | {
+            dtype: bps.allreduce(nd.full(1, 3 + rank, dtype=dtype), average=False)
+            for dtype in ("float16", "float64", "int8", "uint8", "int32", "int64")
+        }
+        assert (half.dtype, results["half"].dtype) == (np.float16, np.float32)
+        assert len(bps.stats().tensors) < 80
+        return {key: value.asnumpy().ravel().tolist() for key, value in results.items()}
+
+    for rank, got in enumerate(jobs.run(work, **m.COMPRESS_ALL)):
+        assert got == {
+            "sparse": [0, -9, 0],
+            "copy": [0.5] * 4,
+            "kept": [rank] * 4,
+            "view": [1, 1, 2, 2, 1, 1],
+            "root": [1] * 4,
+            "gathered": [0, 1, 1],
+            "half": [0.5] * 4,
+            "unnamed": [2 * i + 1 for i in range(200)],
+            "values": [1, 1, 7],
+        } | {dtype: [7] for dtype in ("float16", "float64", "int8", "uint8", "int32", "int64")}
+
+
+def test_an_array_in_a_blocked_layout_is_exchanged_in_its_logical_order(jobs):
+    def convolved():
+        mx.random.seed(0)
+        x, kernel = (
+            mx.nd.random.normal(shape=(2, 16, 8, 8)),
+            mx.nd.random.normal(shape=(20, 16, 3, 3)),
+        )
+        return mx.nd.Convolution(x, kernel, kernel=(3, 3), num_filter=20, no_bias=True)
+
+    def work():
+        array = convolved() if bps.rank() else mx.nd.zeros((2, 20, 6, 6))
+        return bps.allreduce_(array, average=False).asnumpy()
+
+    m.assert_replicas_match(jobs.run(work), convolved().asnumpy(), atol=1e-4)
+
+
+def test_step_returns_before_the_other_worker_has_begun(jobs):
+    returned = jobs.folder / "returned"
+
+    def work():
+        net = m.mlp()
+        trainer = bps.DistributedTrainer(net.collect_params(), "sgd")
+        m.train(net, trainer, 1)
+        if bps.rank() == 1:
+            wait_until(returned.exists)
+        m.backward(net, *m.share(1))
+        trainer.step(16)
+        returned.touch()
+        return m.weights(net).tobytes()
+
+    assert len(set(jobs.run(work))) == 1
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_a_gradient_is_exchanged_while_the_backward_pass_still_runs(jobs, hybrid):
+    """The first layer's backward pass cannot end until the last layer's result has come back."""
+
+    def work():
+        def came_back():
+            tensor = bps.stats().tensors.get("gradient_5")
+            return tensor is not None and tensor.received_bytes > 0
+
+        class Gate(mx.operator.CustomOp):
+            def forward(self, is_train, req, in_data, out_data, aux):
+                self.assign(out_data[0], req[0], in_data[0])
+
+            def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+                wait_until(came_back, 20)
+                self.assign(in_grad[0], req[0], out_grad[0])
+
+        @mx.operator.register("gate")
+        class GateProperties(mx.operator.CustomOpProp):
+            def create_operator(self, ctx, shapes, dtypes):
+                return Gate()
+
+        net = m.nn.HybridSequential()
+        net.add(m.nn.Dense(64, in_units=64, prefix="_"))
+        net.add(m.nn.HybridLambda(lambda F, x: F.Custom(x, op_type="gate")))
+        net.add(m.mlp())
+        net[0].initialize()
+        net.hybridize(hybrid)
+        trainer = bps.DistributedTrainer(net.collect_params(), "sgd")
+        trainer._init_params()
+        return m.train(net, trainer, 1).tobytes()
+
+    assert len(set(jobs.run(work))) == 1
+
+
+def test_a_failure_is_raised_by_the_next_read_and_by_every_later_call(cluster):
+    def work():
+        net = m.mlp()
+        trainer = bps.DistributedTrainer(net.collect_params(), "sgd")
+        m.train(net, trainer, 2)
+        if bps.rank() == 1:
+            time.sleep(1)
+            return
+        m.backward(net, *m.share(2))
+        trainer.step(16)
+        for _ in range(2):
+            with pytest.raises(bps.JobError, match=r"^worker 1 .* left while 'gradient_\d'"):
+                m.train(net, trainer, 0 if _ == 0 else 1)
+        print("raised twice")
+
+    *_, worker, _ = cluster.everyone(work)
+    status, output = worker.ended()
+    assert (status, output.splitlines()[-1]) == (0, "raised twice")
+
+
+def test_a_failure_that_nobody_reads_still_sets_the_exit_status(jobs):
+    def work():
+        bps.byteps_push_pull(mx.nd.ones(2 + bps.rank()), name="w")
+
+    done = jobs.launch(work)
+    assert done.returncode == 1
+    assert "[1] bpscompress: JobError: the workers disagree on 'w'" in done.stderr
+
+
+def test_an_operator_that_fails_does_not_leave_the_others_waiting(jobs):
+    def work():
+        array = mx.nd.random.normal(0, 1 - 2 * bps.rank(), shape=(4,))
+        bps.allreduce_(array)
+        if bps.rank() == 1:
+            with pytest.raises(mx.MXNetError, match="scale"):
+                array.wait_to_read()
+        return bps.allreduce(mx.nd.ones(1), average=False).asscalar()
+
+    assert jobs.run(work) == [2, 2]
+
+
+def test_trainers_with_different_parameters_fail_at_once(jobs):
+    def work():
+        params = list(m.mlp().collect_params().values())
+        bps.DistributedTrainer(params[: 3 + bps.rank()], "sgd")._init_params()
+
+    done = jobs.launch(work)
+    assert done.returncode == 1
+    assert "only one of them has gradient_3" in done.stderr

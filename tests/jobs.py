@@ -1,0 +1,152 @@
+"""Runs a test's function in real worker processes, beside a real scheduler and real servers."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import cloudpickle
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+BIN = Path(sys.executable).parent
+BPSCOMPRESS, BPSLAUNCH = str(BIN / "bpscompress"), str(BIN / "bpslaunch")
+
+WORKER = """
+import pickle, sys
+import bpscompress
+function = pickle.load(open(sys.argv[1], "rb"))
+bpscompress.init()
+rank = bpscompress.rank()
+result = function()
+with open(f"{sys.argv[1]}.{rank}", "wb") as file:
+    pickle.dump(result, file)
+"""
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def free_port():
+    """From below the range that the kernel hands out, and from a stretch of this process's own."""
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+_ports = itertools.count(10000 + os.getpid() % 100 * 200)
+
+
+class Jobs:
+    def __init__(self, folder):
+        self.folder, self.cwd, self.tmp = folder, folder / "cwd", folder / "tmp"
+        self.cwd.mkdir()
+        self.tmp.mkdir()
+        self._numbers = itertools.count()
+
+    def env(self, **variables):
+        """A variable given as None is left unset."""
+        defaults = {"PYTHONPATH": TESTS, "TMPDIR": self.tmp, "BPSCOMPRESS_TIMEOUT": 120}
+        merged = {**os.environ, **defaults, **variables}
+        return {name: str(value) for name, value in merged.items() if value is not None}
+
+    def worker_command(self, function):
+        path = self.folder / f"function{next(self._numbers)}"
+        path.write_bytes(cloudpickle.dumps(function))
+        return [sys.executable, "-c", WORKER, str(path)]
+
+    def results(self, command, workers):
+        return [pickle.loads(Path(f"{command[-1]}.{r}").read_bytes()) for r in range(workers)]
+
+    def call(self, command, **variables):
+        options = {"capture_output": True, "text": True, "timeout": 240}
+        return subprocess.run(command, env=self.env(**variables), cwd=self.cwd, **options)
+
+    def launch(self, function, workers=2, servers=1, **variables):
+        """The finished `bpscompress run`."""
+        run = [BPSCOMPRESS, "run", "-n", str(workers), "-s", str(servers), "--"]
+        return self.call(run + self.worker_command(function), **variables)
+
+    def run(self, function, workers=2, servers=1, **variables):
+        """What the function returned on each worker."""
+        done = self.launch(function, workers, servers, **variables)
+        assert done.returncode == 0, done.stdout + done.stderr
+        self.stderr = done.stderr
+        return self.results(done.args, workers)
+
+
+class Role(subprocess.Popen):
+    def __init__(self, command, log, **options):
+        self.log = log
+        with log.open("w") as file:
+            super().__init__(command, stdout=file, stderr=file, start_new_session=True, **options)
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def ended(self):
+        """The exit status and the output."""
+        return self.wait(60), self.output
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output)
+
+
+class Cluster:
+    """Roles that are started one by one, each with its own variables, as on separate hosts."""
+
+    def __init__(self, jobs):
+        self.jobs, self.roles = jobs, []
+        self.variables = {
+            "DMLC_PS_ROOT_URI": "127.0.0.1",
+            "DMLC_PS_ROOT_PORT": free_port(),
+            "DMLC_NUM_WORKER": 2,
+            "DMLC_NUM_SERVER": 1,
+        }
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for role in self.roles:
+            if role.poll() is None:
+                os.killpg(role.pid, signal.SIGKILL)
+            role.wait()
+            print(role.output)
+
+    def start(self, command, **variables):
+        env = self.jobs.env(**self.variables | variables)
+        log = self.jobs.folder / f"role{len(self.roles)}.log"
+        self.roles.append(Role(command, log, env=env, cwd=self.jobs.cwd))
+        return self.roles[-1]
+
+    def scheduler(self, **variables):
+        return self.start([BPSLAUNCH], DMLC_ROLE="scheduler", **variables)
+
+    def server(self, **variables):
+        return self.start([BPSLAUNCH], DMLC_ROLE="server", **variables)
+
+    def worker(self, function, machine, **variables):
+        command = self.jobs.worker_command(function)
+        return self.start(command, DMLC_ROLE="worker", DMLC_WORKER_ID=machine, **variables)
+
+    def everyone(self, function):
+        """The scheduler, a server and two workers."""
+        return self.scheduler(), self.server(), self.worker(function, 0), self.worker(function, 1)

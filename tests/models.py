@@ -1,0 +1,75 @@
+"""Small Gluon models and real data for the MXNet tests."""
+
+import functools
+
+import numpy as np
+
+import bpscompress.mxnet as bps
+
+# isort: split
+import mxnet as mx
+from mxnet.gluon import nn
+
+LOSS = mx.gluon.loss.SoftmaxCrossEntropyLoss()
+LOSSLESS = {"compressor": "topk", "k": "100%", "ef": "vanilla", "momentum": "nesterov"}
+ONEBIT = {"compressor": "onebit", "scaling": True, "ef": "vanilla"}
+TOPK = {"compressor": "topk", "k": 0.01, "ef": "vanilla"}
+COMPRESS_ALL = {"BYTEPS_MIN_COMPRESS_BYTES": 0}
+
+
+@functools.cache
+def digits():
+    from sklearn.datasets import load_digits
+
+    x, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(x))
+    return (x[order] / 16).astype("f4"), y[order].astype("f4")
+
+
+def batch(step, rank=0, workers=1, size=32):
+    """A worker's share of a step's batch, from the first 1,400 digits."""
+    rows = np.random.default_rng(step).choice(1400, size, replace=False)[rank::workers]
+    return tuple(mx.nd.array(column[rows]) for column in digits())
+
+
+def share(step, size=32):
+    return batch(step, bps.rank(), bps.size(), size)
+
+
+def mlp(seed=0, hidden=24, deferred=False, prefix="", ctx=None):
+    net = nn.HybridSequential(prefix=prefix)
+    with net.name_scope():
+        net.add(nn.Dense(hidden, "relu", in_units=0 if deferred else 64, prefix="a_"))
+        net.add(nn.Dense(10, in_units=0 if deferred else hidden, prefix="b_"))
+    mx.random.seed(seed)
+    net.initialize(mx.init.Xavier(), ctx=ctx)
+    return net
+
+
+def backward(net, x, y, scale=1):
+    with mx.autograd.record():
+        loss = LOSS(net(x), y) * scale
+    loss.backward()
+
+
+def train(net, trainer, steps, data=share, **options):
+    for step in range(steps) if isinstance(steps, int) else steps:
+        x, y = data(step)
+        backward(net, x, y)
+        trainer.step(len(x), **options)
+    return weights(net)
+
+
+def weights(net):
+    params = sorted(net.collect_params().items())
+    return np.concatenate([p.list_data()[0].asnumpy().ravel() for _, p in params])
+
+
+def accuracy(net):
+    x, y = (column[1400:] for column in digits())
+    return float(np.mean(net(mx.nd.array(x)).argmax(1).asnumpy() == y))
+
+
+def assert_replicas_match(replicas, expected, atol=2e-6):
+    assert len({replica.tobytes() for replica in replicas}) == 1
+    np.testing.assert_allclose(replicas[0], expected, atol=atol, equal_nan=False)

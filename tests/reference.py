@@ -1,0 +1,119 @@
+"""The arithmetic of docs/compression.md, written out in NumPy. It shares no code with the package."""
+
+import hashlib
+from fractions import Fraction
+
+import numpy as np
+
+F = np.float32
+
+
+def through_values(x, values):
+    if values == "bfloat16":
+        bits = x.view(np.uint32).astype(np.uint64)
+        rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).astype(np.uint32).view(F)
+        return np.where(np.isinf(rounded), (bits >> 16 << 16).astype(np.uint32).view(F), rounded)
+    if values == "float16" and x.any():
+        exponent = int(np.frexp(np.abs(x).max())[1]) - 15
+        halves = np.ldexp(x.astype(np.float64), -exponent).astype(np.float16)
+        limit = 32752 if exponent == 113 else np.inf
+        return np.ldexp(halves.clip(-limit, limit).astype(np.float64), exponent).astype(F)
+    return x
+
+
+def splitmix(key, counter):
+    z = (key + (counter + 1) * 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+def random_positions(n, k, seed, name, partition, round_number):
+    digest = hashlib.blake2b(f"{seed}/{partition}/{name}".encode(), digest_size=8).digest()
+    key = splitmix(int.from_bytes(digest, "little"), round_number)
+    offset, edges = splitmix(key, 0) * n >> 64, [j * n // k for j in range(k + 1)]
+    return [
+        (offset + edges[j] + (splitmix(key, j + 1) * (edges[j + 1] - edges[j]) >> 64)) % n
+        for j in range(k)
+    ]
+
+
+def through_codec(x, params, name="", partition=0, round_number=0):
+    """decode(encode(x))"""
+    compressor, values = params.get("compressor", "none"), params.get("values")
+    if compressor == "none":
+        return through_values(x, values)
+    if compressor == "onebit":
+        scale = F(np.abs(x).mean(dtype=np.float64) if params.get("scaling") else 1)
+        return np.where(x < 0, -scale, scale)
+    k = params["k"]
+    k = max(int(Fraction(str(k)) * x.size), 1) if k < 1 else min(k, x.size)
+    if compressor == "topk":
+        kept = np.argsort(-np.abs(x), kind="stable")[:k]
+    else:
+        kept = random_positions(x.size, k, params.get("seed", 0), name, partition, round_number)
+    y = np.zeros_like(x)
+    y[kept] = through_values(x[kept], values)
+    return y
+
+
+class End:
+    """A worker's or a server's side of one tensor."""
+
+    def __init__(self, params, size, step, name=""):
+        self.params, self.step, self.name = params, step, name
+        self.m, self.e = np.zeros(size, F), np.zeros(size, F)
+        self.rate, self.round = None, 0
+
+    def send(self, g, lr=None):
+        g = g.astype(F).ravel()
+        if "momentum" in self.params:
+            mu = F(self.params["mu"])
+            self.m = mu * self.m + g
+            g = g + mu * self.m
+        feedback = "ef" in self.params and lr != 0
+        x = g + F(self.rate / lr if self.rate and lr else 1) * self.e if feedback else g
+        parts = [
+            through_codec(x[start : start + self.step], self.params, self.name, i, self.round)
+            for i, start in enumerate(range(0, x.size, self.step))
+        ]
+        decoded = np.concatenate(parts)
+        if feedback:
+            self.e = x - decoded
+        self.rate, self.round = lr or self.rate, self.round + 1
+        return decoded
+
+
+class Exchange:
+    def __init__(self, params, workers, size, step, name):
+        self.workers = [End(params, size, step, name) for _ in range(workers)]
+        self.server = End({k: v for k, v in params.items() if k != "momentum"}, size, step, name)
+        self.has_codec = params.get("compressor", "none") != "none"
+
+    def push_pull(self, gradients, lr=None, average=True):
+        total = sum(worker.send(g, lr) for worker, g in zip(self.workers, gradients, strict=True))
+        divisor = F(len(gradients) if average else 1)
+        if self.has_codec:
+            return self.server.send(total, lr) / divisor
+        return self.server.send(total / divisor, lr)
+
+
+def gradient(size, *seed):
+    return np.random.default_rng(seed).standard_normal(size, F)
+
+
+# A new codec joins the conformance suite and the exchange's tests with a line here.
+CODECS = {
+    "none": {},
+    "float16": {"values": "float16"},
+    "bfloat16": {"values": "bfloat16"},
+    "onebit": {"compressor": "onebit", "scaling": True},
+    "signs": {"compressor": "onebit"},
+    "topk": {"compressor": "topk", "k": 0.01},
+    "topk-count": {"compressor": "topk", "k": 7},
+    "topk-most": {"compressor": "topk", "k": 0.75, "values": "bfloat16"},
+    "topk-float16": {"compressor": "topk", "k": 0.1, "values": "float16"},
+    "randomk": {"compressor": "randomk", "k": 0.03, "seed": 5},
+    "randomk-float16": {"compressor": "randomk", "k": 0.3, "values": "float16"},
+}
+STATEFUL = {"ef": "vanilla", "momentum": "nesterov", "mu": 0.9}

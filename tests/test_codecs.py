@@ -1,0 +1,227 @@
+"""The conformance suite: every codec, on every kernel set, against the NumPy reference."""
+
+import ctypes
+import ctypes.util
+import os
+import platform
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from numpy.testing import assert_allclose, assert_array_equal
+
+import bpscompress as bps
+from bpscompress.compression import _kernels
+from reference import CODECS, STATEFUL, End, gradient, splitmix, through_codec
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*training suffers")
+each_codec = pytest.mark.parametrize("params", CODECS.values(), ids=CODECS)
+each_kernel_set = pytest.mark.parametrize("kernels", _kernels.available())
+FINITE = st.floats(width=32, allow_nan=False, allow_infinity=False)
+
+
+def make(size, params, kernels="", threads="", **options):
+    with mock.patch.dict(os.environ, BPSCOMPRESS_KERNELS=kernels, BPSCOMPRESS_THREADS=threads):
+        return bps.Compressor(size, **options, **params)
+
+
+def round_trip(compressor, x, lr=None):
+    return compressor.decompress(compressor.compress(x, lr))
+
+
+@each_codec
+@each_kernel_set
+@pytest.mark.parametrize("size", [1, 7, 31, 32, 33, 255, 4097, 70_001])
+def test_rounds_follow_the_arithmetic(params, kernels, size):
+    params = params | STATEFUL
+    compressor = make(size, params, kernels, partition_bytes=120_000)
+    reference = End(params, size, 30_000)
+    for step, lr in enumerate([0, 0.1, 0.05, None, 0, 0.2]):
+        g = gradient(size, step)
+        assert_array_equal(round_trip(compressor, g, lr), reference.send(g, lr))
+
+
+@each_codec
+@each_kernel_set
+@settings(max_examples=60)
+@given(x=arrays(np.float32, st.integers(1, 600), elements=FINITE))
+def test_any_finite_input_decodes_as_in_numpy_and_stays_finite(params, kernels, x):
+    y = round_trip(make(x.size, params, kernels), x)
+    assert np.isfinite(y).all()
+    # Onebit's float64 sum runs in another order than NumPy's.
+    assert_allclose(y, through_codec(x, params), rtol=2e-7 if params.get("scaling") else 0)
+
+
+@each_codec
+@pytest.mark.skipif("avx2" not in _kernels.available(), reason="this processor has no AVX2")
+@settings(max_examples=60)
+@given(data=st.data(), dtype=st.sampled_from(["float16", "float32", "float64"]))
+def test_kernel_sets_give_the_same_bytes(params, data, dtype):
+    size = data.draw(st.integers(0, 300))
+    params = params | data.draw(st.sampled_from([{}, STATEFUL]))
+    avx2, portable = (make(size, params, kernels, dtype=dtype) for kernels in ("avx2", "portable"))
+    for lr in (0.1, 0.3, 0):
+        x = data.draw(arrays(dtype, size))
+        payload = avx2.compress(x, lr)
+        assert payload == portable.compress(x, lr)
+        assert avx2.decompress(payload).tobytes() == portable.decompress(payload).tobytes()
+
+
+@each_codec
+@each_kernel_set
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_other_float_types_pass_through_float32(params, kernels, dtype):
+    x = gradient(100_000, 1).astype(dtype)
+    own = {"values": "float16"} if dtype == "float16" else {}
+    y = round_trip(make(x.size, params, kernels, dtype=dtype), x)
+    assert y.dtype == dtype
+    assert_array_equal(y, through_codec(x.astype("f4"), own | params).astype(dtype))
+
+
+@each_kernel_set
+def test_every_float16_and_every_midpoint_rounds_as_in_numpy(kernels):
+    halves = np.arange(0x7800, dtype=np.uint16).view(np.float16).astype(np.float32)
+    middles = (halves[:-1] + halves[1:]) / 2
+    x = np.concatenate([halves, middles, np.nextafter(middles, 0), -np.nextafter(middles, 1e9)])
+    x = x.astype(np.float32)
+    assert_array_equal(round_trip(make(x.size, {"fp16": True}, kernels), x), x.astype(np.float16))
+
+
+@each_codec
+@each_kernel_set
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_non_finite_partition_is_all_nan_and_restarts_alone(params, kernels, bad):
+    params = params | STATEFUL
+    compressor, reference = make(250, params, kernels, partition_bytes=400), End(params, 250, 100)
+    for step in range(4):
+        g = gradient(250, step)
+        expected = reference.send(g)
+        if step == 1:
+            g[199], expected[100:200] = bad, np.nan
+            reference.m[100:200] = reference.e[100:200] = 0
+        assert_array_equal(round_trip(compressor, g), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_uncompressed_nan_and_inf_stay_in_their_elements(dtype):
+    x = np.array([1.5, np.nan, -np.inf, 3, np.inf], dtype)
+    assert_array_equal(round_trip(bps.Compressor(5, dtype), x), x)
+
+
+@each_codec
+def test_layout_and_alignment_make_no_difference_and_x_is_untouched(params):
+    x = gradient(1200, 0).reshape(30, 40)
+    misaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1)
+    forms = [x, np.asfortranarray(x), np.repeat(x, 2, 1)[:, ::2], x.astype(">f4"), misaligned]
+    assert len({bytes(make(1200, params | STATEFUL).compress(form)) for form in forms}) == 1
+    assert_array_equal(x.ravel(), gradient(1200, 0))
+
+
+@each_codec
+def test_the_thread_count_makes_no_difference(params):
+    x = gradient(3_500_000, 0)
+    one, three = (make(x.size, params | STATEFUL, threads=threads) for threads in "13")
+    for _ in range(2):
+        payload = one.compress(x)
+        assert payload == three.compress(x)
+    assert_array_equal(one.decompress(payload), three.decompress(payload))
+
+
+@each_codec
+def test_length_follows_from_the_settings_alone(params):
+    compressor = make(999, params)
+    inputs = gradient(999, 0), np.zeros(999, "f4"), np.full(999, np.nan, "f4")
+    assert len({len(compressor.compress(x)) for x in inputs}) == 1
+    assert round_trip(make(0, params), np.empty(0, "f4")).shape == (0,)
+
+
+@each_codec
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="sets x86-64's MXCSR register")
+def test_denormals_survive_a_thread_that_flushes_them(params):
+    x = gradient(500, 0) * np.float32(1e-40)
+    expected = round_trip(make(500, params | STATEFUL), x)
+    libm, saved = ctypes.CDLL(ctypes.util.find_library("m")), (ctypes.c_uint32 * 8)()
+    libm.fegetenv(saved)
+    flushing = (ctypes.c_uint32 * 8)(*saved[:7], saved[7] | 0x8040)
+    libm.fesetenv(flushing)
+    try:
+        flushed = x * np.float32(1)
+        got = round_trip(make(500, params | STATEFUL), x)
+    finally:
+        libm.fesetenv(saved)
+    assert not flushed.any()
+    assert expected.any()
+    assert_array_equal(got, expected)
+
+
+N = 300_000
+HARD_FOR_A_SAMPLE = {
+    "zeros": np.zeros(N),
+    "equal": np.tile([1.0, -1.0], N // 2),
+    "mostly zeros": np.where(gradient(N, 1) > 3.1, gradient(N, 2), 0),
+    "few values": np.round(gradient(N, 3)),
+    "ascending": np.arange(N),
+    "descending": np.arange(N)[::-1],
+    "one burst": np.r_[gradient(N - 2000, 4), 1000 + gradient(2000, 5)],
+    "rows of different scale": gradient(N, 6) * np.repeat(np.exp(5 * gradient(N // 100, 7)), 100),
+}
+
+
+@each_kernel_set
+@pytest.mark.parametrize("k", [1, 0.001, 0.01, 0.6, N])
+@pytest.mark.parametrize("x", HARD_FOR_A_SAMPLE.values(), ids=HARD_FOR_A_SAMPLE)
+def test_topk_is_exact_on_any_input(kernels, k, x):
+    x, params = x.astype(np.float32), {"compressor": "topk", "k": k}
+    assert_array_equal(round_trip(make(N, params, kernels), x), through_codec(x, params))
+
+
+@each_kernel_set
+def test_topk_is_exact_when_only_the_sampled_elements_are_large(kernels):
+    x, spacing = gradient(N, 0), N // 32 // 256
+    for group in range(256):
+        start = (group * spacing + (splitmix(0, group) * spacing >> 64)) * 32
+        x[start : start + 32] *= 1000
+    params = {"compressor": "topk", "k": 0.05} | STATEFUL
+    compressor, reference = make(N, params, kernels), End(params, N, N)
+    for _ in range(2):
+        assert_array_equal(round_trip(compressor, x), reference.send(x))
+
+
+@pytest.mark.parametrize(("n", "k"), [(10, 3), (50, 49), (64, 1)])
+def test_randomk_takes_k_distinct_positions_each_equally_often(n, k):
+    compressor, rounds = make(n, {"compressor": "randomk", "k": k}), 20_000
+    picks = np.array([round_trip(compressor, np.ones(n, "f4")) for _ in range(rounds)])
+    assert (picks.sum(1) == k).all()
+    assert_allclose(picks.mean(0), k / n, atol=4.5 * np.sqrt(k / n * (1 - k / n) / rounds))
+
+
+@pytest.mark.parametrize("codec", ["topk", "randomk-float16", "bfloat16"])
+def test_feedback_loses_nothing(codec):
+    compressor = make(1000, CODECS[codec], ef="vanilla")
+    gradients = [gradient(1000, step) for step in range(5)]
+    silence = [np.zeros(1000, "f4")] * 200
+    delivered = sum(round_trip(compressor, g) for g in gradients + silence)
+    assert_allclose(delivered, sum(gradients), atol=1e-5)
+
+
+def test_a_rate_that_all_but_vanishes_does_not_make_nan_from_zeros():
+    compressor, zeros = make(8, CODECS["topk"], ef="vanilla"), np.zeros(8, "f4")
+    round_trip(compressor, zeros, 1.0)
+    assert_array_equal(round_trip(compressor, zeros, 1e-300), zeros)
+
+
+@pytest.mark.parametrize(
+    ("params", "least"),
+    [
+        (CODECS["onebit"], 31.9),
+        (CODECS["topk"], 75),
+        ({"compressor": "topk", "k": 0.001}, 690),
+        ({"compressor": "randomk", "k": 0.01}, 99),
+    ],
+)
+def test_payloads_are_small(params, least):
+    x = gradient(2_048_000, 0)
+    assert x.nbytes / len(make(x.size, params).compress(x)) >= least

@@ -1,0 +1,196 @@
+"""Nothing hangs: a failure reaches every process, and each says what caused it."""
+
+import ctypes
+import os
+import signal
+import socket
+import time
+
+import numpy as np
+import pytest
+import zmq
+
+import bpscompress as bps
+
+
+def train_for_ever():
+    bps.push_pull(np.ones(1000), "w", lr=0.1)
+    print("training", flush=True)
+    while True:
+        bps.push_pull(np.ones(1000), "w", lr=0.1)
+
+
+def assert_all_fail(roles, *phrases):
+    for role in roles:
+        status, output = role.ended()
+        assert status == 1
+        assert "JobError" in output
+        for phrase in phrases:
+            assert phrase in output.rpartition("JobError")[2]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("index", "name"), [(0, "the scheduler"), (1, "server 0"), (2, "worker 0")]
+)
+def test_a_peer_that_is_killed_or_frozen_is_named_by_all_others(cluster, index, name, number):
+    cluster.variables["BPSCOMPRESS_PEER_TIMEOUT"] = 3 if number == signal.SIGSTOP else 1000
+    roles = list(cluster.everyone(train_for_ever))
+    for worker in roles[2:]:
+        worker.wait_for("training")
+    roles.pop(index).send_signal(number)
+    assert_all_fail(roles, f": {name} ")
+    assert list(cluster.jobs.tmp.iterdir()) == []
+
+
+def test_a_worker_that_raises_tells_the_others_why(cluster):
+    def work():
+        bps.barrier()
+        if bps.rank() == 1:
+            raise OSError("the disk is full")
+        bps.barrier()
+
+    *others, _ = cluster.everyone(work)
+    assert_all_fail(others, "worker 1", "the disk is full")
+
+
+def test_a_batch_too_many_names_the_tensor_and_who_left(cluster):
+    def work():
+        for _ in range(3 + (bps.rank() == 0)):
+            bps.push_pull(np.ones(4), "gradient_17")
+
+    *others, short = cluster.everyone(work)
+    assert_all_fail(others, f"pid {short.pid}) left while 'gradient_17' was waiting", "round 3")
+
+
+def test_a_failure_that_nobody_waits_for_still_sets_the_exit_status(cluster):
+    def work():
+        bps.push_pull_async(np.ones(4), f"only on {bps.rank()}")
+
+    assert_all_fail(cluster.everyone(work), "left while 'only on")
+
+
+@pytest.mark.parametrize(
+    ("call", "phrases"),
+    [
+        (lambda r: bps.push_pull(np.ones(5 + r * 2_000_000), "w"), ["shape", "(5,)", "(2000005,)"]),
+        (lambda r: bps.push_pull(np.ones((2, 3) if r else (3, 2)), "w"), ["(2, 3)", "(3, 2)"]),
+        (lambda r: bps.push_pull(np.ones(5, "f4" if r else "i4"), "w"), ["float32", "int32"]),
+        (lambda r: bps.push_pull(np.ones(5), "w", average=r), ["average is", "True", "False"]),
+        (
+            lambda r: [
+                bps.declare("w", compressor="topk", k=1 + r),
+                bps.push_pull(np.ones(5), "w"),
+            ],
+            ["compression", "topk k=1", "topk k=2"],
+        ),
+        (lambda r: [bps.push_pull(np.ones(n), "w") for n in (5, 5 + r)], ["round 1", "(6,)"]),
+        (lambda r: bps.broadcast(np.ones(5), "w", root_rank=r), ["root_rank"]),
+        (lambda r: (bps.broadcast if r else bps.push_pull)(np.ones(5), "w"), ["call is"]),
+        (lambda r: bps.allgather(np.ones((1, 2 + r)), "w"), ["(-1, 2)", "(-1, 3)"]),
+    ],
+)
+def test_workers_that_disagree_all_get_both_sides_now_and_later(cluster, call, phrases):
+    def work():
+        with pytest.raises(bps.JobError, match="disagree"):
+            call(bps.rank())
+        bps.barrier()
+
+    cluster.variables["DMLC_NUM_SERVER"] = 2
+    roles = [cluster.server(), *cluster.everyone(work)]
+    assert_all_fail(roles, "disagree on 'w'", "worker 0", "worker 1", *phrases)
+
+
+def test_a_worker_that_holds_the_gil_is_waited_for(cluster):
+    def work():
+        if bps.rank() == 0:
+            ctypes.PyDLL(None).sleep(6)
+        assert bps.push_pull(np.ones(1), "w", average=False) == 2
+
+    cluster.variables["BPSCOMPRESS_PEER_TIMEOUT"] = 2
+    assert [role.wait(60) for role in cluster.everyone(work)] == [0] * 4
+
+
+def test_a_live_worker_that_never_pushes_runs_into_the_timeout(cluster):
+    def work():
+        if bps.rank() == 1:
+            time.sleep(100)
+        bps.push_pull(np.ones(1), "w")
+
+    roles = [cluster.scheduler(), cluster.worker(work, 0)]
+    sleeper = cluster.worker(work, 1)
+    roles.append(cluster.server(BPSCOMPRESS_TIMEOUT=5))
+    assert_all_fail(roles, "BPSCOMPRESS_TIMEOUT", f"pid {sleeper.pid}) to push 'w'")
+
+
+def test_a_missing_worker_is_named_while_waiting_and_at_the_timeout(cluster):
+    cluster.variables |= {"DMLC_NUM_WORKER": 3, "BPSCOMPRESS_TIMEOUT": 8}
+    roles = cluster.everyone(bps.barrier)
+    assert_all_fail(roles, "worker 2 did not join within 8 s")
+    assert all("waiting for worker 2 to join" in role.output for role in roles)
+
+
+def test_a_scheduler_that_is_not_there_names_the_variables(cluster):
+    cluster.variables["BPSCOMPRESS_TIMEOUT"] = 1
+    assert_all_fail([cluster.server(), cluster.worker(bps.barrier, 0)], "DMLC_PS_ROOT_URI")
+    assert list(cluster.jobs.tmp.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("variables", "named"),
+    [
+        ({"machine": 0}, "DMLC_WORKER_ID"),
+        ({"machine": 1, "DMLC_NUM_WORKER": 3}, "DMLC_NUM_WORKER is 3"),
+        ({"machine": 1, "DMLC_NUM_SERVER": 2}, "DMLC_NUM_SERVER is 2"),
+        ({"machine": 1, "BYTEPS_LOCAL_SIZE": 2, "BYTEPS_LOCAL_RANK": 0}, "BYTEPS_LOCAL_SIZE is 2"),
+    ],
+)
+def test_workers_that_do_not_fit_together_name_the_variable(cluster, variables, named):
+    roles = [cluster.scheduler(), cluster.worker(bps.barrier, 0)]
+    roles[1].wait_for("waiting for worker 1")
+    assert_all_fail([*roles, cluster.worker(bps.barrier, **variables)], named)
+
+
+def test_a_port_that_is_taken_is_named(cluster):
+    port = cluster.variables["DMLC_PS_ROOT_PORT"]
+    with socket.create_server(("127.0.0.1", port)):
+        status, output = cluster.scheduler().ended()
+    assert status == 2
+    assert f"port {port} (DMLC_PS_ROOT_PORT)" in output
+
+
+def test_an_interface_that_does_not_exist_is_named(cluster):
+    status, output = cluster.server(DMLC_INTERFACE="nope0").ended()
+    assert status == 2
+    assert "DMLC_INTERFACE is 'nope0'" in output
+
+
+def test_a_wrong_secret_is_told_so_and_the_job_goes_on(cluster):
+    cluster.variables["BPSCOMPRESS_SECRET"] = "correct horse"
+    roles = [
+        cluster.scheduler(),
+        cluster.server(DMLC_INTERFACE="lo"),
+        cluster.worker(bps.barrier, 0),
+    ]
+    strangers = [
+        cluster.worker(bps.barrier, 1, BPSCOMPRESS_SECRET=secret, BPSCOMPRESS_PEER_TIMEOUT=1)
+        for secret in ("wrong horse", None)
+    ]
+    assert_all_fail(strangers, "BPSCOMPRESS_SECRET")
+    roles.append(cluster.worker(bps.barrier, 1))
+    assert [role.wait(60) for role in roles] == [0] * 4
+
+
+def test_junk_on_the_schedulers_and_the_servers_port_disturbs_nothing(cluster):
+    scheduler, server = cluster.scheduler(), cluster.server()
+    server.wait_for("the address that routes")
+    scheduler.wait_for("listens")
+    offered = server.output.partition("offers ")[2].partition(",")[0]
+    with zmq.Context() as context:
+        for address in (offered, f"127.0.0.1:{cluster.variables['DMLC_PS_ROOT_PORT']}"):
+            with context.socket(zmq.DEALER) as stray:
+                stray.connect(f"tcp://{address}")
+                for junk in (b"", os.urandom(99), b"BPSC\1\0[", b'BPSC\1\0{"type": "join"}'):
+                    stray.send(junk)
+    roles = [scheduler, server, cluster.worker(bps.barrier, 0), cluster.worker(bps.barrier, 1)]
+    assert [role.wait(60) for role in roles] == [0] * 4

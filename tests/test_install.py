@@ -1,0 +1,37 @@
+"""The package as others get it: built from its sdist, installed afresh, used elsewhere."""
+
+import shutil
+import subprocess
+import sys
+
+from jobs import ROOT
+
+SCRIPT = """
+import numpy as np, bpscompress as bps
+bps.init()
+bps.declare("w", compressor="onebit", scaling=True, ef="vanilla")
+print(bps.push_pull(np.full(20_000, bps.rank(), "f4"), "w")[0], "site-packages" in bps.__file__)
+try:
+    import bpscompress.mxnet
+except ImportError as error:
+    print(error)
+"""
+
+
+def test_a_wheel_built_from_the_sdist_runs_a_job_with_no_framework(jobs):
+    source, venv = jobs.folder / "source", jobs.folder / "venv"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info")
+    )
+    subprocess.run([sys.executable, "-m", "build", source], check=True)
+    (wheel,) = source.glob("dist/*.whl")
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run([venv / "bin/pip", "install", "--quiet", wheel], check=True)
+    shutil.rmtree(source)
+
+    done = jobs.call(
+        [venv / "bin/bpscompress", "run", "-n", "2", venv / "bin/python", "-c", SCRIPT]
+    )
+    assert done.returncode == 0, done.stderr
+    assert "[1] 0.5 True" in done.stdout
+    assert 'pip install ".[mxnet]"' in done.stdout

@@ -1,0 +1,151 @@
+"""`bpscompress run`, `bpslaunch` and the cluster scripts."""
+
+import os
+import signal
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import bpscompress as bps
+from jobs import BIN, BPSCOMPRESS, BPSLAUNCH, ROOT, is_running, wait_until
+
+RUN = [BPSCOMPRESS, "run", "-n", "2", "--"]
+
+
+def describe():
+    total = bps.push_pull(np.array([bps.rank()]), "ranks", average=False).item()
+    place = bps.rank(), bps.size(), bps.local_rank(), bps.local_size()
+    return *place, bps.cross_rank(), bps.cross_size(), total
+
+
+def test_output_is_tagged_by_rank_and_arguments_arrive_intact(jobs):
+    script = "import sys; print(sys.argv[1:]); print('no newline', end='', file=sys.stderr)"
+    done = jobs.call([*RUN, sys.executable, "-c", script, "a b", "$HOME", "--", "-n"])
+    assert done.returncode == 0
+    assert sorted(done.stdout.splitlines()) == [f"[{r}] ['a b', '$HOME', '--', '-n']" for r in "01"]
+    assert sorted(done.stderr.splitlines()) == ["[0] no newline", "[1] no newline"]
+
+
+@pytest.mark.parametrize(
+    ("fail", "status", "ending"),
+    [
+        (lambda: sys.exit(7), 7, "exited with status 7"),
+        (lambda: 1 / 0, 1, "exited with status 1"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), 137, "was killed by signal 9 (Killed)"),
+    ],
+)
+def test_the_exit_status_is_the_failing_workers(jobs, fail, status, ending):
+    def work():
+        bps.barrier()
+        if bps.rank() == 1:
+            fail()
+        if bps.rank() == 2:
+            time.sleep(1000)
+        try:
+            bps.barrier()
+        except bps.JobError:
+            sys.exit(9)
+
+    done = jobs.launch(work, 3)
+    assert done.returncode == status
+    last = done.stderr.splitlines()[-1]
+    assert last.startswith("bpscompress: worker 1 (pid")
+    assert last.endswith(ending)
+    assert list(jobs.tmp.iterdir()) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_launcher_stops_everything(cluster, number):
+    def work():
+        bps.barrier()
+        print("training")
+        while True:
+            bps.push_pull(np.ones(10), "w", lr=0.1)
+
+    launcher = cluster.start(RUN + cluster.jobs.worker_command(work))
+    launcher.wait_for("[0] training")
+    with open(f"/proc/{launcher.pid}/task/{launcher.pid}/children") as file:
+        children = file.read().split()
+    assert len(children) == 4
+    launcher.send_signal(number)
+    assert launcher.wait(60) == (-9 if number == signal.SIGKILL else 128 + number)
+    wait_until(lambda: not any(map(is_running, children)))
+    assert list(cluster.jobs.tmp.rglob("lr.s")) == []
+
+
+def test_two_jobs_from_one_folder_do_not_meet(cluster):
+    def job(value):
+        def work():
+            totals = {
+                bps.push_pull(np.full(1, value), "w", False, value).item() for _ in range(500)
+            }
+            assert totals == {2 * value}
+
+        return cluster.start(RUN + cluster.jobs.worker_command(work))
+
+    assert [launcher.wait(60) for launcher in (job(1.0), job(5.0))] == [0, 0]
+    assert list(cluster.jobs.cwd.iterdir()) == []
+
+
+def test_bpslaunch_starts_roles_in_any_order_and_all_exit_0(cluster):
+    command = cluster.jobs.worker_command(describe)
+    cluster.variables |= {"DMLC_PS_ROOT_URI": "localhost", "NVIDIA_VISIBLE_DEVICES": "0,1"}
+    for machine in (1, 0):
+        cluster.start([BPSLAUNCH, *command], DMLC_ROLE="worker", DMLC_WORKER_ID=machine)
+    cluster.server().wait_for("waiting for the scheduler")
+    cluster.start([sys.executable, "-m", "bpscompress", "scheduler"])
+    assert [role.wait(60) for role in cluster.roles] == [0] * 4
+    assert cluster.jobs.results(command, 4) == [(r, 4, r % 2, 2, r // 2, 2, 6) for r in range(4)]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_one_machines_workers_ignore_the_configured_scheduler(cluster, by_hand):
+    command = cluster.jobs.worker_command(describe)
+    cluster.variables |= {"DMLC_NUM_WORKER": 1, "DMLC_ROLE": "worker", "BYTEPS_LOCAL_SIZE": 2}
+    if by_hand:
+        roles = [cluster.start(command, BYTEPS_LOCAL_RANK=rank) for rank in (1, 0)]
+    else:
+        roles = [cluster.start([BPSLAUNCH, *command])]
+    assert {role.wait(60) for role in roles} == {0}
+    assert cluster.jobs.results(command, 2) == [(r, 2, r, 2, 0, 1, 1) for r in range(2)]
+
+
+def test_one_string_runs_through_the_shell(jobs):
+    command = [BPSLAUNCH, "echo $BYTEPS_LOCAL_RANK/$BYTEPS_LOCAL_SIZE && exit 4"]
+    done = jobs.call(command, DMLC_ROLE="worker", DMLC_NUM_WORKER=1)
+    assert (done.returncode, done.stdout) == (4, "[0] 0/1\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "variables", "named"),
+    [
+        ([BPSLAUNCH], {}, "DMLC_ROLE"),
+        ([BPSLAUNCH], {"DMLC_ROLE": "server"}, "DMLC_PS_ROOT_URI"),
+        ([BPSLAUNCH], {"DMLC_ROLE": "worker"}, "needs a command"),
+        ([BPSLAUNCH, "true"], {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 2}, "DMLC_WORKER_ID"),
+        (RUN, {}, "a command is needed"),
+        ([*RUN, "no-such-program", "x"], {}, "cannot run 'no-such-program'"),
+        ([*RUN, "true"], {"BYTEPS_PARTITION_BYTES": "big"}, "BYTEPS_PARTITION_BYTES"),
+        ([BPSCOMPRESS, "run", "-n", "0", "true"], {}, "whole number from 1"),
+    ],
+)
+def test_a_bad_start_says_why_and_is_not_a_success(jobs, command, variables, named):
+    done = jobs.call(command, **variables)
+    assert done.returncode == 2
+    assert named in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_the_cluster_scripts_make_a_job(cluster):
+    job = [f"127.0.0.1:{cluster.variables['DMLC_PS_ROOT_PORT']}", "2", "1"]
+    cluster.variables = {"PATH": f"{BIN}:{os.environ['PATH']}"}
+    command = cluster.jobs.worker_command(describe)
+    cluster.start([ROOT / "scripts/scheduler.sh", *job])
+    cluster.start([ROOT / "scripts/server.sh", *job])
+    for machine in "01":
+        cluster.start([ROOT / "scripts/worker.sh", *job, machine, *command])
+    assert [role.wait(60) for role in cluster.roles] == [0] * 4
+    assert cluster.jobs.results(command, 2) == [(r, 2, 0, 1, r, 2, 1) for r in range(2)]
+    assert cluster.start([ROOT / "scripts/server.sh"]).ended()[0] == 2

@@ -1,0 +1,98 @@
+"""Stored payloads keep opening, and damaged ones are refused."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+import bpscompress as bps
+from jobs import TESTS
+from reference import CODECS, gradient
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*training suffers")
+each_codec = pytest.mark.parametrize("params", CODECS.values(), ids=CODECS)
+STORED = [
+    json.loads(line) for line in (TESTS / "stored/payloads-v1.jsonl").read_text().splitlines()
+]
+
+
+@pytest.mark.parametrize("sample", STORED, ids=lambda sample: sample["case"])
+def test_payloads_of_format_1_open(sample):
+    decoded = bps.Compressor(**sample["arguments"]).decompress(bytes.fromhex(sample["payload"]))
+    assert decoded.tobytes().hex() == sample["decoded"]
+
+
+@each_codec
+def test_a_wrong_length_or_version_is_named(params):
+    compressor = bps.Compressor(300, partition_bytes=400, **params)
+    payload = bytes(compressor.compress(gradient(300, 0)))
+    for wrong in (b"", payload[:5], payload[:-1], payload + b"\0"):
+        with pytest.raises(bps.PayloadError, match=f"has {len(wrong)} bytes, not {len(payload)}"):
+            compressor.decompress(wrong)
+    with pytest.raises(bps.PayloadError, match="format version is 2"):
+        compressor.decompress(b"\2" + payload[1:])
+    with pytest.raises(bps.PayloadError, match="not str"):
+        compressor.decompress("text")
+
+
+@pytest.mark.parametrize("other", [{"seed": 1}, {"size": 101}, {"values": "bfloat16", "k": 20}])
+def test_a_payload_of_the_same_length_from_other_settings_is_refused(other):
+    arguments = {"size": 100, "compressor": "randomk", "k": 10}
+    payload = bps.Compressor(**arguments).compress(gradient(100, 0))
+    with pytest.raises(bps.PayloadError, match="other settings"):
+        bps.Compressor(**arguments | other).decompress(payload)
+
+
+@pytest.mark.parametrize("byte", [0x00, 0xFF])
+def test_bad_indices_in_the_last_partition_leave_all_of_out_untouched(byte):
+    compressor = bps.Compressor(2000, compressor="topk", k=50, partition_bytes=4000)
+    payload = compressor.compress(gradient(2000, 0))
+    payload[-8:] = bytes([byte]) * 8
+    out = np.ones(2000, "f4")
+    with pytest.raises(bps.PayloadError, match="indices"):
+        compressor.decompress(payload, out)
+    assert (out == 1).all()
+
+
+@each_codec
+@settings(max_examples=150)
+@given(damage=st.lists(st.tuples(st.integers(0, 10_000), st.integers(0, 255)), min_size=1))
+def test_damage_never_writes_outside_out(params, damage):
+    compressor = bps.Compressor(333, **params)
+    payload = compressor.compress(gradient(333, 0))
+    for place, byte in damage:
+        payload[place % len(payload)] = byte
+    guarded = np.full(999, 7, "f4")
+    try:
+        compressor.decompress(payload, guarded[333:666])
+    except bps.PayloadError:
+        assert (guarded == 7).all()
+    assert (np.delete(guarded, np.s_[333:666]) == 7).all()
+
+
+def test_integers_are_never_compressed():
+    x = np.array([2**62 + 1, -5, 0])
+    compressor = bps.Compressor(3, "int64", compressor="onebit")
+    assert_array_equal(compressor.decompress(compressor.compress(x)), x)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda c: bps.Compressor(-1), "size must be"),
+        (lambda c: bps.Compressor(4, "complex64"), "complex64 is not supported"),
+        (lambda c: bps.Compressor(4, "flot"), "unknown dtype"),
+        (lambda c: bps.Compressor(4, partition_bytes=0), "partition_bytes must be"),
+        (lambda c: c.compress(np.ones(5, "f4")), "4 float32, not 5 float32"),
+        (lambda c: c.compress(np.ones(4)), "4 float32, not 4 float64"),
+        (lambda c: c.compress(np.ones(4, "f4"), lr=-1), "lr must be"),
+        (lambda c: c.compress(np.ones(4, "f4"), lr=np.nan), "lr must be"),
+        (lambda c: c.decompress(c.compress(np.ones(4, "f4")), np.ones(4)), "out must be"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(bps.ConfigError, match=message):
+        call(bps.Compressor(4))
