@@ -204,7 +204,7 @@ def _read_place(variables: _Variables) -> Place:
         return Place()
     if role != "worker":
         raise ConfigError(
-            f"DMLC_ROLE is {role!r}, but only a worker calls init(). Start a {role} with `bpslaunch`"
+            f"DMLC_ROLE is {role!r}, but only workers call init(); start a {role} with bpslaunch"
         )
     machines = variables.integer("DMLC_NUM_WORKER", None, 1)
     local_size = variables.integer("BYTEPS_LOCAL_SIZE", 1, 1)

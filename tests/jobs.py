@@ -21,7 +21,10 @@ BPSCOMPRESS, BPSLAUNCH = str(BIN / "bpscompress"), str(BIN / "bpslaunch")
 WORKER = """
 import pickle, sys
 import bpscompress
-function = pickle.load(open(sys.argv[1], "rb"))
+pickled = open(sys.argv[1], "rb").read()
+if b"mxnet" in pickled:
+    import bpscompress.mxnet  # from NumPy 1.24 on, it has to come before mxnet
+function = pickle.loads(pickled)
 bpscompress.init()
 rank = bpscompress.rank()
 result = function()

@@ -46,9 +46,32 @@ def mlp(seed=0, hidden=24, deferred=False, prefix="", ctx=None):
     return net
 
 
-def backward(net, x, y, scale=1):
+def convnet(seed):
+    """MKL-DNN computes in blocked layouts, and hands the offset's gradient over in one."""
+
+    class Net(nn.HybridBlock):
+        def __init__(self):
+            super().__init__(prefix="")
+            self.first = nn.Conv2D(20, 3, padding=1, prefix="a_")
+            self.second = nn.Conv2D(20, 3, padding=1, prefix="b_")
+            self.tied = nn.Conv2D(20, 3, padding=1, params=self.second.params)
+            self.out = nn.Dense(10, prefix="c_")
+            self.offset = self.params.get("offset", shape=(1, 20, 8, 8))
+
+        def hybrid_forward(self, F, x, offset):
+            x = F.broadcast_add(self.first(x.reshape((-1, 1, 8, 8))), self.second(offset))
+            return self.out(F.tanh(self.tied(F.tanh(x))))
+
+    net = Net()
+    mx.random.seed(seed)
+    net.initialize(mx.init.Xavier())
+    net.hybridize()
+    return net
+
+
+def backward(net, x, y):
     with mx.autograd.record():
-        loss = LOSS(net(x), y) * scale
+        loss = LOSS(net(x), y)
     loss.backward()
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic of docs/compression.md, written out in NumPy. It shares no code with the package."""
+"""The arithmetic of docs/compression.md in NumPy, sharing no code with the package."""
 
 import hashlib
 from fractions import Fraction

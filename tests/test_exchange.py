@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 
 import bpscompress as bps
 from bpscompress.compression import _kernels
-from rounds import SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
 from reference import CODECS, STATEFUL, Exchange, gradient
+from rounds import SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
 
 
 @pytest.mark.parametrize(

@@ -89,11 +89,12 @@ class Partition:
         spec, dtype = layout.spec, layout.dtype
         self.span = layout.span(index)
         self.size = n = self.span.stop - self.span.start
+        self.nbytes: int = n * dtype.itemsize
         self.state = state or State()
         self._name, self._spec = layout.name, spec
 
         if dtype.kind != "f":
-            values, n = "integer", n * dtype.itemsize
+            values, n = "integer", self.nbytes
         elif spec.compressor == "onebit":
             values = "float32"
         else:
@@ -123,7 +124,7 @@ class Partition:
         spec, state = self._spec, self.state
         if with_momentum and spec.mu is not None and state.momentum is None:
             state.momentum = np.zeros(self.size, np.float32)
-        # A round at a rate of 0 moves no weight, so whatever it took from the residual would be lost.
+        # A round at a rate of 0 moves no weight, so what it took from the residual would be lost.
         feedback = spec.ef and lr != 0
         if feedback and state.residual is None:
             state.residual = np.zeros(self.size, np.float32)

@@ -83,7 +83,7 @@ class Aggregator:
     def _define(self, rank: int, entry: wire.Entry) -> None:
         signature = Signature.decode(bytes(entry.body))
         by_rank = self._signatures.setdefault(entry.tensor, {})
-        # Equal signatures share one object, which makes the check on each push a matter of identity.
+        # Equal signatures share one object, so that the check on each push is one of identity.
         by_rank[rank] = next((known for known in by_rank.values() if known == signature), signature)
 
     def _push(self, rank: int, entry: wire.Entry, now: float) -> Round | None:

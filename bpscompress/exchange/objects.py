@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from .._errors import ConfigError, Error
+from ..compression.partition import Array
 
 _PLAIN, _PICKLED, _REFUSED = b"J", b"P", b"!"
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
@@ -89,6 +90,6 @@ def _restore(node: Any, buffer: bytes) -> Any:
         dtype = descr_to_dtype(_restore(rest[0], buffer))
         if dtype.hasobject:
             raise Error("a peer sent an array of Python objects")
-        array = np.ndarray(rest[1], dtype, buffer, rest[2]).copy()
+        array: Array = np.ndarray(rest[1], dtype, buffer, rest[2]).copy()
         return array if tag == "array" else array[()]
     return (_COLLECTIONS | _MAPPINGS)[tag](_restore(item, buffer) for item in rest)

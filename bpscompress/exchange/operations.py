@@ -92,7 +92,7 @@ class Sum(Operation):
         return self._partitions[index].payload_size
 
     def cost(self, index: int) -> int:
-        return self._partitions[index].size * self.signature.layout.dtype.itemsize
+        return self._partitions[index].nbytes
 
     def encode(self, index: int, payload: memoryview) -> None:
         partition = self._partitions[index]

@@ -19,7 +19,6 @@ from .._api import (
 )
 from .._errors import ConfigError, Error, JobError, PayloadError
 from .._lifecycle import is_initialized, shutdown
-from .._lifecycle import leave_first_at_exit as _leave_first_at_exit
 from ._compression import Compression
 from ._functions import (
     allgather,
@@ -68,8 +67,6 @@ __all__ = [
     "size",
     "stats",
 ]
-
-_leave_first_at_exit()
 
 
 class _NotOffered(ConfigError, AttributeError):

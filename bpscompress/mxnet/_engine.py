@@ -5,6 +5,7 @@ the array until the result is in it. So an exchange overlaps the rest of the bac
 That takes private parts of MXNet 1.9; any other build waits for each array instead.
 """
 
+import atexit
 import ctypes
 import itertools
 import os
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import ConfigError, Error, JobError
-from .._lifecycle import current, is_initialized
+from .._lifecycle import current, is_initialized, leave_first_at_exit
 from ..compression.partition import Array
 from ..exchange.catalog import Form
 from ..exchange.job import Job
@@ -93,13 +94,12 @@ def _push(job: Job, operation: Operation, array: NDArray, form: Form) -> None:
     getattr(_LIB, _REORDER)(array.handle)
     mx.base.check_call(
         _LIB.MXEnginePushAsyncND(
-            _start, c_void_p(ticket), None, _CPU, None, 0, byref(array.handle), 1,
+            _START, c_void_p(ticket), None, _CPU, None, 0, byref(array.handle), 1,
             byref(_NO_SKIP), 0, b"bpscompress", ctypes.c_bool(False),
         )
     )  # fmt: skip
 
 
-@_Callback
 def _start(_context: int, completion: int, ticket: int) -> None:
     """Runs on one of the engine's threads, once the array is ours."""
     job, operation, array, form = _pushed[ticket]
@@ -112,6 +112,9 @@ def _start(_context: int, completion: int, ticket: int) -> None:
     except Exception as error:
         job.pipeline.abort(f"cannot read {operation.signature.name!r}: {error}")
     del _pushed[ticket]
+
+
+_START = _Callback(_start)
 
 
 def _complete(words: tuple[int, int, int], _kept_alive: NDArray, future: "Future[None]") -> None:
@@ -172,6 +175,14 @@ def _settle_before_fork() -> None:
             time.sleep(0.001)
 
 
+def _forget_failures() -> None:
+    """A failure marks many arrays, and MXNet's exit handler would print it once more."""
+    with suppress(JobError):
+        mx.nd.waitall()
+
+
 for _kind in (Error, JobError):
     mx.base.error_types[f"bpscompress.{_kind.__name__}"] = partial(_raised_by_a_read, _kind)
 os.register_at_fork(before=_settle_before_fork)
+atexit.register(_forget_failures)
+leave_first_at_exit()

@@ -76,16 +76,16 @@ def next_rates(
 def update_without_momentum(
     optimizer: Optimizer, index: Any, weight: NDArray, grad: NDArray, state: Any, mu: float
 ) -> None:
-    """w -= lr * (grad + wd*w + mu*u), after u = mu*u + wd*w.
+    """w -= lr * (grad + wd*w + mu*(mu*u + wd*w)), and then u = mu*u + wd*w.
 
-    The gradient brings its momentum with it, so the optimizer's buffer serves the weight decay.
+    The gradient brings its momentum with it, so the optimizer's buffer `u` serves the weight decay.
+    It takes in the weight after the update, not before, because MXNet's own NAG does.
     """
     optimizer._update_count(index)
     lr, wd = optimizer._get_lr(index), optimizer._get_wd(index)
     decay, master = state if isinstance(state, tuple | list) else (state, weight)
     if wd:
-        mx.nd.sgd_update(decay, master, out=decay, lr=1, wd=1 - mu, rescale_grad=-wd)
-        mx.nd.sgd_update(master, decay, out=master, lr=lr, wd=wd, rescale_grad=mu)
+        mx.nd.sgd_update(master, decay, out=master, lr=lr, wd=wd * (1 + mu), rescale_grad=mu * mu)
     options = {"lr": lr, "rescale_grad": optimizer.rescale_grad}
     if optimizer.clip_gradient:
         options["clip_gradient"] = optimizer.clip_gradient
@@ -93,6 +93,8 @@ def update_without_momentum(
         mx.nd.sgd_update(weight, grad, out=weight, **options)
     else:
         mx.nd.mp_sgd_update(weight, grad, master, out=weight, **options)
+    if wd:
+        mx.nd.sgd_update(decay, master, out=decay, lr=1, wd=1 - mu, rescale_grad=-wd)
 
 
 class Updater(mx.optimizer.Updater):

@@ -44,7 +44,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         _momentum.spec_for("compression_params", None, keys, optimizer)  # fails now if it is bad
         predivide = positive("gradient_predivide_factor", gradient_predivide_factor)
         own = _Own(keys, predivide, _momentum.sgd_momentum(optimizer))
-        vars(self).update(_optimizer=optimizer, _own=own)
+        self.__dict__.update(_optimizer=optimizer, _own=own)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_optimizer":
@@ -61,7 +61,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         own = _Own(state["keys"], state["predivide"], _momentum.sgd_momentum(state["optimizer"]))
-        vars(self).update(_optimizer=state["optimizer"], _own=own)
+        self.__dict__.update(_optimizer=state["optimizer"], _own=own)
 
     def create_state(self, index: Any, weight: NDArray) -> Any:
         return self._optimizer.create_state(index, weight)

@@ -26,8 +26,10 @@ Parameter = Any
 
 
 class DistributedTrainer(mx.gluon.Trainer):
-    """A `gluon.Trainer` that averages gradients over all workers, compressed as `compression_params`
-    and each parameter's `byteps_*` attributes say. The attributes win, key by key."""
+    """A `gluon.Trainer` that averages gradients over all workers, with compression.
+
+    A parameter's `byteps_*` attributes win over `compression_params`, key by key.
+    """
 
     def __init__(
         self,
@@ -48,7 +50,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         self._predivide = positive("gradient_predivide_factor", gradient_predivide_factor)
         if isinstance(optimizer, DistributedOptimizer):
             warnings.warn(
-                "DistributedTrainer does the exchange itself, so it unwraps the DistributedOptimizer",
+                "DistributedTrainer exchanges by itself, so it unwraps the DistributedOptimizer",
                 stacklevel=2,
             )
             self._keys = optimizer._own.keys | self._keys
@@ -141,7 +143,7 @@ class DistributedTrainer(mx.gluon.Trainer):
             )
 
     def _init_params(self) -> None:
-        """Broadcasts the parameters that have been initialised since the last call, on any worker."""
+        """Broadcasts the parameters that any worker has initialised since the last call."""
         if not self._params_to_init:
             return
         waiting = set(self._params_to_init)
@@ -188,7 +190,7 @@ class DistributedTrainer(mx.gluon.Trainer):
             _momentum.check_momentum_unchanged(self._optimizer, self._momentum)
         rates = _momentum.next_rates(self._optimizer, indices, [self._specs[i] for i in indices])
 
-        # AMP's loss scale stays out of the residuals, so that they keep their meaning as it changes.
+        # AMP's loss scale stays out of the residuals, which keep their meaning as it changes.
         unscale = (
             self._scale / getattr(self, "_amp_original_scale", self._scale) if self._scale else 1
         )

@@ -1,5 +1,6 @@
 """A worker's or a server's connection to the scheduler."""
 
+import math
 import os
 import time
 from dataclasses import asdict
@@ -64,6 +65,8 @@ class Member:
         applicant = Applicant(
             role, __version__, host, os.getpid(), cluster.machines, cluster.servers, **details
         )
+        if role == "server" and self._settings.job_folder:
+            self._next_reminder = math.inf  # under a launcher, the workers' word is enough
         while True:
             self._socket, self._monitor = self.sockets.connection(self._endpoint, data=False)
             self._connected = False
@@ -115,7 +118,7 @@ class Member:
 
     def _await(self, kind: str) -> None:
         deadline = time.monotonic() + _VERDICT_SECONDS
-        both = {self._socket: zmq.POLLIN, self._monitor: zmq.POLLIN}
+        both: dict[Any, int] = {self._socket: zmq.POLLIN, self._monitor: zmq.POLLIN}
         try:
             while (left := deadline - time.monotonic()) > 0:
                 zmq.select(list(both), [], [], left)

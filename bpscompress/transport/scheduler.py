@@ -25,6 +25,7 @@ class Scheduler:
     ) -> None:
         """Listens on `endpoint` or else at the cluster's address, which `fd` may already hold."""
         self._timeout = settings.timeout
+        self._reminds = not settings.job_folder  # under a launcher, the workers' word is enough
         self._membership = Membership(cluster.machines, cluster.servers, settings.peer_timeout)
         self._sockets = sockets.Sockets(settings)
         try:
@@ -98,7 +99,7 @@ class Scheduler:
                 continue
             if now - began > self._timeout:
                 self._deliver(membership.fail(never_joined(membership.missing(), self._timeout)))
-            elif now >= next_reminder:
+            elif self._reminds and now >= next_reminder:
                 next_reminder = now + REMINDER_SECONDS
                 log.warning("waiting for %s to join", membership.missing())
 

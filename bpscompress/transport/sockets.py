@@ -191,7 +191,8 @@ class Sockets:
 
     def _check_keys(self) -> None:
         """Answers ZeroMQ's question (ZAP) whether a connecting peer's key is the job's."""
-        assert self._gate is not None and self._keys is not None
+        assert self._gate is not None
+        assert self._keys is not None
         version, request, *_, key = self._gate.recv_multipart()
         status = b"200" if key == z85.decode(self._keys[1][0]) else b"400"
         self._gate.send_multipart([version, request, status, b"", b"", b""])

@@ -135,14 +135,14 @@ def test_a_failure_is_raised_by_the_next_read_and_by_every_later_call(cluster):
             return
         m.backward(net, *m.share(2))
         trainer.step(16)
-        for _ in range(2):
+        for call in (lambda: m.weights(net), bps.barrier, lambda: bps.allreduce(mx.nd.ones(1))):
             with pytest.raises(bps.JobError, match=r"^worker 1 .* left while 'gradient_\d'"):
-                m.train(net, trainer, 0 if _ == 0 else 1)
-        print("raised twice")
+                call()
+        print("raised each time")
 
     *_, worker, _ = cluster.everyone(work)
     status, output = worker.ended()
-    assert (status, output.splitlines()[-1]) == (0, "raised twice")
+    assert (status, output.splitlines()[-1]) == (0, "raised each time")
 
 
 def test_a_failure_that_nobody_reads_still_sets_the_exit_status(jobs):

@@ -23,7 +23,7 @@ def gluons_nag(steps):
 
 @pytest.mark.parametrize(
     "form",
-    [lambda p: p, lambda p: dict(p.items()), lambda p: [*p.values()][::-1] + [*p.values()]],
+    [lambda p: p, lambda p: dict(p.items()), lambda p: list(p.values())[::-1] * 2],
     ids=["ParameterDict", "dict", "list with repeats"],
 )
 def test_every_form_of_params_trains_and_no_argument_is_changed(form):
@@ -137,8 +137,11 @@ def test_the_distributed_optimizer_serves_gluons_own_trainer_and_can_be_copied()
 
 def test_mxnets_numpy_arrays(jobs):
     def work():
+        values = m.mlp().collect_params()
         mx.npx.set_np()
         net = m.mlp()
+        for name, param in net.collect_params().items():
+            param.set_data(values[name].data().as_np_ndarray())
         trainer = bps.DistributedTrainer(net.collect_params(), "sgd", NAG, 0, LOSSLESS)
         assert bps.allreduce(mx.np.array(3.0)).item() == 3
         return m.train(net, trainer, 3, lambda s: [a.as_np_ndarray() for a in m.share(s)])
@@ -158,7 +161,7 @@ def test_what_would_silently_go_wrong_warns_once():
             trainer.update(size)
             m.backward(net, *m.batch(0, size=size))
             trainer.update(size)
-    texts = [str(warning.message)[:22] for warning in caught]
+    texts = [str(warning.message)[:22] for warning in caught if warning.category is UserWarning]
     assert texts == ["update() without allre", "the batch size changed"]
 
 

@@ -16,29 +16,6 @@ def alone_with_gluon(net, optimizer, options, steps, data=m.batch):
     return m.train(net, mx.gluon.Trainer(net.collect_params(), optimizer, options), steps, data)
 
 
-def convnet(seed):
-    """MKL-DNN computes in blocked layouts, and hands the offset's gradient over in one."""
-
-    class Net(nn.HybridBlock):
-        def __init__(self):
-            super().__init__(prefix="")
-            self.first = nn.Conv2D(20, 3, padding=1, prefix="a_")
-            self.second = nn.Conv2D(20, 3, padding=1, prefix="b_")
-            self.tied = nn.Conv2D(20, 3, padding=1, params=self.second.params)
-            self.out = nn.Dense(10, prefix="c_")
-            self.offset = self.params.get("offset", shape=(1, 20, 8, 8))
-
-        def hybrid_forward(self, F, x, offset):
-            x = F.broadcast_add(self.first(x.reshape((-1, 1, 8, 8))), self.second(offset))
-            return self.out(F.tanh(self.tied(F.tanh(x))))
-
-    net = Net()
-    mx.random.seed(seed)
-    net.initialize(mx.init.Xavier())
-    net.hybridize()
-    return net
-
-
 @pytest.mark.parametrize("engine", ["ThreadedEnginePerDevice", "NaiveEngine"])
 def test_uncompressed_training_equals_one_process_with_the_whole_batch(jobs, engine):
     """With deferred shapes, shared parameters, another seed on each worker, and two optimizers."""
@@ -47,7 +24,7 @@ def test_uncompressed_training_equals_one_process_with_the_whole_batch(jobs, eng
     def work():
         results = {}
         for optimizer, options in optimizers.items():
-            net = convnet(seed=bps.rank())
+            net = m.convnet(seed=bps.rank())
             bps.broadcast_parameters(net.collect_params())
             trainer = bps.DistributedTrainer(net.collect_params(), optimizer, options)
             results[optimizer] = m.train(net, trainer, 8, lambda step: m.share(step, 30))
@@ -56,7 +33,7 @@ def test_uncompressed_training_equals_one_process_with_the_whole_batch(jobs, eng
     results = jobs.run(work, 3, 2, MXNET_ENGINE_TYPE=engine, BYTEPS_PARTITION_BYTES=4000)
     for optimizer, options in optimizers.items():
         expected = alone_with_gluon(
-            convnet(0), optimizer, options, 8, lambda s: m.batch(s, size=30)
+            m.convnet(0), optimizer, options, 8, lambda s: m.batch(s, size=30)
         )
         assert_replicas_match([each[optimizer] for each in results], expected, atol=2e-5)
 
@@ -92,7 +69,7 @@ def test_mixed_codecs_under_a_schedule_follow_the_arithmetic(jobs):
     specs = [{}, TOPK, {"compressor": "randomk", "k": 3, "seed": 4, "ef": "vanilla"}, ONEBIT]
 
     def schedule():
-        return mx.lr_scheduler.CosineScheduler(7, 0.2, warmup_steps=2, warmup_mode="constant")
+        return mx.lr_scheduler.CosineScheduler(8, 0.2, warmup_steps=2, warmup_mode="constant")
 
     def work():
         net = m.mlp()
@@ -151,15 +128,24 @@ def test_onebit_and_topk_learn_digits_within_two_points_of_uncompressed(jobs):
 
 
 def test_warm_restarts_do_not_wreck_an_optimizer_that_keeps_its_momentum(jobs):
-    def work():
-        net = m.mlp(hidden=256)
+    def accuracy():
+        net = m.mlp(hidden=128)
         trainer = bps.DistributedTrainer(net.collect_params(), "sgd", {"momentum": 0.9}, 0, ONEBIT)
         for step in range(400):
-            trainer.set_learning_rate(0.05 * (1 + np.cos(np.pi * (step % 100) / 99.01)))
-            m.train(net, trainer, [step])
+            trainer.set_learning_rate(0.025 * (1 + np.cos(np.pi * (step % 100) / 99.0001)))
+            m.train(net, trainer, [step], lambda step: m.share(step, 64))
         return m.accuracy(net)
 
-    assert jobs.run(work, **COMPRESS_ALL)[0] > 0.94
+    def work():
+        from bpscompress.mxnet import _momentum
+
+        as_it_is = accuracy()
+        _momentum.next_rates = lambda optimizer, indices, _: [optimizer.lr] * len(indices)
+        return as_it_is, accuracy()
+
+    as_it_is, if_the_rate_were_passed = jobs.run(work, **COMPRESS_ALL)[0]
+    assert as_it_is > 0.95
+    assert if_the_rate_were_passed < 0.8
 
 
 def test_replicas_are_equal_after_the_first_step_whatever_their_seeds_and_batches(jobs):
