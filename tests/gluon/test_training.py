@@ -127,24 +127,24 @@ def test_onebit_and_topk_learn_digits_within_two_points_of_uncompressed(jobs):
     assert [replica for *_, replica in first] == [replica for *_, replica in second]
 
 
-def test_warm_restarts_do_not_wreck_an_optimizer_that_keeps_its_momentum(jobs):
-    def accuracy():
+def test_warm_restarts_do_not_wreck_an_optimizer_with_a_memory(jobs):
+    def train():
         net = m.mlp(hidden=128)
-        trainer = bps.DistributedTrainer(net.collect_params(), "sgd", {"momentum": 0.9}, 0, ONEBIT)
+        trainer = bps.DistributedTrainer(net.collect_params(), "adam", None, 0, ONEBIT)
         for step in range(400):
-            trainer.set_learning_rate(0.025 * (1 + np.cos(np.pi * (step % 100) / 99.0001)))
+            trainer.set_learning_rate(0.005 * (1 + np.cos(np.pi * (step % 100) / 99.0001)))
             m.train(net, trainer, [step], lambda step: m.share(step, 64))
         return m.accuracy(net)
 
     def work():
         from bpscompress.mxnet import _momentum
 
-        as_it_is = accuracy()
+        as_it_is = train()
         _momentum.next_rates = lambda optimizer, indices, _: [optimizer.lr] * len(indices)
-        return as_it_is, accuracy()
+        return as_it_is, train()
 
-    as_it_is, if_the_rate_were_passed = jobs.run(work, **COMPRESS_ALL)[0]
-    assert as_it_is > 0.95
+    accuracy, if_the_rate_were_passed = jobs.run(work, **COMPRESS_ALL)[0]
+    assert accuracy > 0.95
     assert if_the_rate_were_passed < 0.8
 
 
