@@ -4,7 +4,8 @@
 class PowerOfTwo {
  public:
   BPS_INLINE explicit PowerOfTwo(int exponent)
-      : first_(std::ldexp(1.0f, exponent / 2)), second_(std::ldexp(1.0f, exponent - exponent / 2)) {}
+      : first_(std::ldexp(1.0f, exponent / 2)),
+        second_(std::ldexp(1.0f, exponent - exponent / 2)) {}
   BPS_INLINE Floats times(Floats x) const { return x * first_ * second_; }
 
  private:
@@ -45,7 +46,8 @@ bool encode_float16(size_t n, const Input& in, Header& header, uint8_t* body, Wo
     if (at_the_limit) {
       // 2^15 would decode to Inf here, so what would round up to it is cut to 32752.
       BPS_EACH(v) {
-        const Ints too_large = (keys_of(sent.at[v]) > 0x46ffe000) & (keys_of(sent.at[v]) < 0x47000000);
+        const Ints keys = keys_of(sent.at[v]);
+        const Ints too_large = (keys > 0x46ffe000) & (keys < 0x47000000);
         sent.at[v] = (Floats)choose(too_large, (Words)sent.at[v] & ~0x1fffu, (Words)sent.at[v]);
       }
     }

@@ -41,7 +41,7 @@ BPS_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 
 BPS_INLINE uint32_t largest_lane(Ints keys) {
   int32_t largest = 0;
-  for (size_t lane = 0; lane < kLanes; ++lane) largest = keys[lane] > largest ? keys[lane] : largest;
+  for (size_t lane = 0; lane < kLanes; ++lane) largest = std::max(largest, int32_t{keys[lane]});
   return largest;
 }
 

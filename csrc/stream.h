@@ -29,7 +29,8 @@ class Source {
   }
 
  private:
-  static constexpr size_t kAhead = 512;
+  // In elements. Further gains little, and three streams this long still fit a 32 KB cache.
+  static constexpr size_t kAhead = 1024;
 
   // Takes any offset: a prefetch past the end does no harm.
   static BPS_INLINE void prefetch_group(const void* data, size_t offset) {

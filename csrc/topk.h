@@ -104,7 +104,8 @@ bool encode_topk(const Format& format, const Input& in, Header& header, uint8_t*
   }
 
   // Inf and NaN have the largest keys, so the candidates hold one if the partition does.
-  if (materialize(Input{candidates.values, Type::float32}, k, nullptr) >= kInfinityBits) return false;
+  const Input chosen{candidates.values, Type::float32};
+  if (materialize(chosen, k, nullptr) >= kInfinityBits) return false;
   EliasFano(n, k).pack(candidates.indices, body + k * width(format.values));
   encode_sparse(format, candidates.values, candidates.indices, in.residual, header, body, work);
   return true;

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import re
+import sys
 import time
 
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import bpscompress as bps
 from bpscompress.compression import _kernels
+from jobs import BPSCOMPRESS, ROOT
 from reference import CODECS, STATEFUL, Exchange, gradient
 from rounds import SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
 
@@ -231,6 +234,14 @@ def test_stats_count_whole_messages_and_one_line_says_what_is_compressed(jobs):
         f"[0] bpscompress: 2 workers, 2 servers, {kernels} kernels; "
         "onebit scaling=true ef=vanilla on w\n"
     )
+
+
+def test_the_scripts_in_the_api_page_run(jobs):
+    scripts = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    assert len(scripts) == 2
+    for script in scripts:
+        done = jobs.call([BPSCOMPRESS, "run", "-n", "2", sys.executable, "-c", script])
+        assert done.returncode == 0, done.stderr
 
 
 def test_init_may_follow_shutdown_under_run(jobs):

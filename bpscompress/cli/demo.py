@@ -50,8 +50,8 @@ def run_demo() -> int:
         return status
     console.print(_table(results))
     console.print(
-        "Bytes are one worker's gradient messages, headers included; about as many come back.\n"
-        "Loopback is fast, so the times show what compression costs, not what it saves."
+        "Bytes are one worker's gradients, with headers; about as many come back.\n"
+        "The times are for loopback. The slower the link, the more the bytes matter."
     )
     return 0
 

@@ -112,10 +112,10 @@ def _launch(
             supervisor.stop(workers, signal.SIGTERM if number == signal.SIGPIPE else number, 10)
             _kill(supervisor, roles)
             return 128 + number
-        if not any(child.status for child in supervisor.ended):
+        supervisor.wait(workers, _GRACE_SECONDS)
+        if all(worker.status == 0 for worker in workers):
             _kill(supervisor, roles)  # they are ending anyway, or no worker ever joined
             return 0
-        supervisor.wait(workers, _GRACE_SECONDS)
         culprit = _culprit(supervisor.ended, workers, folder)
         supervisor.wait(roles, 0.5)
         _kill(supervisor, roles)

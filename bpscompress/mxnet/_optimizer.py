@@ -13,6 +13,8 @@ from ._compression import general_keys, positive
 from ._engine import NDArray
 from ._import import mx
 
+_SAVED_VERSION = 1
+
 
 @dataclass
 class _Own:
@@ -28,6 +30,7 @@ class _Own:
 class DistributedOptimizer(mx.optimizer.Optimizer):
     """Averages each gradient over all workers before `optimizer` applies it."""
 
+    __module__ = "bpscompress.mxnet"  # the name under which pickle stores it
     _optimizer: _momentum.Optimizer
     _own: _Own
 
@@ -55,11 +58,15 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         setattr(self._optimizer, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain data, so that saved states do not depend on this package's classes."""
-        own = self._own
-        return {"optimizer": self._optimizer, "keys": own.keys, "predivide": own.predivide}
+        """Saved states hold this, so it is plain data with a version."""
+        options = {"keys": self._own.keys, "predivide": self._own.predivide}
+        return {"version": _SAVED_VERSION, "optimizer": self._optimizer, **options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != _SAVED_VERSION:
+            raise ConfigError(
+                f"this release cannot read a saved optimizer of format {state['version']}"
+            )
         own = _Own(state["keys"], state["predivide"], _momentum.sgd_momentum(state["optimizer"]))
         self.__dict__.update(_optimizer=state["optimizer"], _own=own)
 
@@ -81,6 +88,9 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         several = isinstance(arguments[0], list | tuple)
         indices, weights, grads, states = arguments if several else ([each] for each in arguments)
         job, optimizer, predivide = current(), self._optimizer, self._own.predivide
+        if not self._own.tensors:  # all at once, so that one line can describe them
+            for index in optimizer.param_dict or optimizer.idx2name:
+                job.declare(*self._tensor(index))
         names, specs = zip(*map(self._tensor, indices), strict=True)
         if any(spec.mu is not None for spec in specs):
             _momentum.check_momentum_unchanged(optimizer, self._own.momentum)

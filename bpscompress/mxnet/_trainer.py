@@ -57,6 +57,9 @@ class DistributedTrainer(mx.gluon.Trainer):
             optimizer = optimizer._optimizer
         super().__init__(_sorted(params), optimizer, dict(optimizer_params or {}), kvstore=None)
         self._kv_initialized = True
+        for param in self._params:
+            # Only a kvstore needs this link, and a job behind it would make the net uncopyable.
+            param._trainer = None
 
         trained = self._trained()
         specs = [self._read_spec(index) for index in trained]  # before a number is used up

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import bpscompress.mxnet as bps
 import models as m
+from jobs import TESTS
 from models import LOSSLESS, ONEBIT, TOPK, mx
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -133,6 +134,20 @@ def test_the_distributed_optimizer_serves_gluons_own_trainer_and_can_be_copied()
         trainer = mx.gluon.Trainer(net.collect_params(), optimizer)
         assert_allclose(m.train(net, trainer, 4), gluons_nag(4), atol=1e-6)
     assert bps.stats().tensors["2/a_weight"].compression.startswith("topk")
+
+
+def test_a_distributed_optimizer_saved_in_format_1_opens():
+    optimizer = pickle.loads((TESTS / "stored/distributed-optimizer-v1.pickle").read_bytes())
+    net = m.mlp()
+    trainer = mx.gluon.Trainer(net.collect_params(), optimizer)
+    assert_allclose(m.train(net, trainer, 4), gluons_nag(4), atol=1e-6)
+    assert bps.stats().tensors["0/a_weight"].compression.startswith("topk")
+
+
+def test_a_net_can_be_copied_while_it_has_a_trainer():
+    net = m.mlp()
+    trained = m.train(net, bps.DistributedTrainer(net.collect_params(), "sgd"), 1)
+    assert_array_equal(m.weights(copy.deepcopy(net)), trained)
 
 
 def test_mxnets_numpy_arrays(jobs):
