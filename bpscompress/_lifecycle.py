@@ -1,17 +1,20 @@
 """This process's job: joining it, finding it, and leaving it, at the latest when Python exits."""
 
 import atexit
+import ctypes
+import functools
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from threading import RLock, Thread
+from types import TracebackType
 
 import zmq
 
+from . import _standing
 from ._errors import ConfigError, JobError, suggest
 from ._log import log, start_logging
 from ._settings import Cluster, Settings, read_settings
@@ -28,6 +31,7 @@ from .transport.worker import ZmqWorkerLink
 _lock = RLock()
 _job: Job | None = None
 _settings: Settings | None = None
+_crashed = False  # the job's failure is this process's own fault
 _hosted: list[Thread] = []  # the scheduler and server that run inside this process
 
 
@@ -47,7 +51,7 @@ def init(backend: str | None = None) -> None:
 
     Returns once every worker and server has joined. Calling it again does nothing.
     """
-    global _job, _settings
+    global _job, _settings, _crashed
     if backend == "torch":
         raise ConfigError("the 'torch' backend is not in this release")
     if backend not in (None, "ps"):
@@ -60,12 +64,15 @@ def init(backend: str | None = None) -> None:
         choose_kernels(settings.compute.kernels)
         if settings.trace:
             log.warning("BYTEPS_TRACE_ON has no effect in this release")
+        _crashed = False
+        _report("joined")
         try:
-            _job = Job(settings, _connect(settings))
+            _job = Job(settings, _connect(settings), _heard_of_failure)
         except JobError:
-            _tell_launcher(settings)
+            _heard_of_failure()
             raise
         leave_first_at_exit()
+        _watch_for_crashes()
 
 
 def shutdown() -> None:
@@ -73,17 +80,25 @@ def shutdown() -> None:
 
     Raises `JobError` if the job has failed and no call has said so yet.
     """
-    _leave(None)
+    global _job
+    with _lock:
+        job, _job = _job, None
+        if job is None or job.pid != os.getpid():
+            return
+        assert _settings is not None
+        job.pipeline.close()
+        while _hosted:
+            _hosted.pop().join(_settings.timeout)
+        if job.pipeline.failure is None or _crashed:
+            _report("left")
+        elif not job.failure_raised:
+            raise JobError(job.pipeline.failure)
 
 
 def leave_first_at_exit() -> None:
     """Exit handlers run last to first, and ours must run while the framework still works."""
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
-
-
-def victim_marker(job_folder: str, rank: int) -> Path:
-    return Path(job_folder, f"victim-{rank}")
 
 
 def _connect(settings: Settings) -> WorkerLink:
@@ -117,40 +132,42 @@ def _host(role: Callable[[], None]) -> None:
     _hosted[-1].start()
 
 
-def _leave(crash: str | None) -> None:
-    global _job
-    with _lock:
-        job, _job = _job, None
-        if job is None or job.pid != os.getpid():
-            return
-        assert _settings is not None
-        own_fault = crash is not None and job.pipeline.failure is None
-        if own_fault:
-            job.pipeline.abort(f"stopped with {crash}")
-        job.pipeline.close()
-        while _hosted:
-            _hosted.pop().join(_settings.timeout)
-        if job.pipeline.failure is not None and not own_fault:
-            _tell_launcher(_settings)
-            if crash is None and not job.failure_raised:
-                raise JobError(job.pipeline.failure)
+def _report(standing: _standing.Standing) -> None:
+    assert _settings is not None
+    _standing.report(_settings.job_folder, _settings.place.rank, standing)
 
 
-def _tell_launcher(settings: Settings) -> None:
-    """Lets the launcher tell the worker that failed from those that only heard of it."""
-    if settings.job_folder:
-        with suppress(OSError):
-            victim_marker(settings.job_folder, settings.place.rank).touch()
+def _heard_of_failure() -> None:
+    if not _crashed:
+        _report("victim")
+
+
+@functools.cache
+def _watch_for_crashes() -> None:
+    """Peers hear of an uncaught exception at once: another thread may put the exit off for ever."""
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        global _crashed
+        try:
+            previous(kind, error, trace)
+        finally:
+            if _job and _job.pid == os.getpid() and not hasattr(sys, "ps1"):
+                _job.failure_raised = True  # the exit status says enough
+                if _job.pipeline.failure is None:
+                    _crashed = True
+                    text = traceback.format_exception_only(error)[-1].strip()
+                    _job.pipeline.abort(f"stopped with {text[:500]}")
+
+    sys.excepthook = hook
 
 
 def _at_exit() -> None:
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     try:
-        _leave(error and traceback.format_exception_only(error)[-1].strip()[:500])
+        shutdown()
     except JobError as failure:
-        # Nobody asked for the result, and an exit handler has no other way to set the status.
         log.critical("JobError: %s", failure)
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(1)
+        # Nobody asked for the result, and Python's exit handlers cannot set the status. C's run
+        # after Python has finished its other handlers and closed its files.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

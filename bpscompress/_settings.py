@@ -118,7 +118,7 @@ class _Variables:
             number = math.nan
         if not 0 < number < math.inf:
             raise ConfigError(f"{name} must be a number of seconds above 0, not {value!r}")
-        return number
+        return min(number, 1e9)  # some waits overflow on more
 
     def choice(self, name: str, choices: tuple[str, ...]) -> str | None:
         value = self.text(name)

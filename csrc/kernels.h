@@ -43,7 +43,8 @@ struct Output {
   void* data;
   Type type;
   double divisor = 1, scale = 1;
-  bool add = false;  // not for float16
+  bool add = false;       // not for float16
+  bool saturate = false;  // at the largest float16
 };
 
 bool supported(KernelSet set);

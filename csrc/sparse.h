@@ -35,7 +35,10 @@ void decode_sparse(const Format& format, const Header& header, const uint8_t* bo
   const size_t n = format.n, k = format.k;
   char* const values = reinterpret_cast<char*>(work.decoded.get(k));
   char* const target = static_cast<char*>(out.data);
-  decode_dense(format.values, k, header, body, Output{values, out.type, out.divisor, out.scale});
+  Output compact = out;
+  compact.data = values;
+  compact.add = false;
+  decode_dense(format.values, k, header, body, compact);
   if (out.add) {
     for (size_t j = 0; j < k; ++j) {
       float sum, value;

@@ -77,11 +77,16 @@ class Sink {
  public:
   BPS_INLINE explicit Sink(const Output& out)
       : data_(out.data), type_(out.type), divisor_(float(out.divisor)), scale_(float(out.scale)),
-        divided_(divisor_ != 1), scaled_(scale_ != 1), add_(out.add) {}
+        divided_(divisor_ != 1), scaled_(scale_ != 1), add_(out.add), saturate_(out.saturate) {}
 
   BPS_INLINE Floats rescale(Floats x) const {
     if (divided_) x /= divisor_;
     if (scaled_) x *= scale_;
+    if (saturate_) {
+      constexpr uint32_t kLargestFloat16 = 0x477fe000;
+      const Words limit = ((Words)x & ~kMagnitudeBits) | kLargestFloat16;
+      x = (Floats)choose(keys_of(x) > int32_t{kLargestFloat16}, limit, (Words)x);
+    }
     return x;
   }
 
@@ -98,7 +103,7 @@ class Sink {
   void* data_;
   Type type_;
   float divisor_, scale_;
-  bool divided_, scaled_, add_;
+  bool divided_, scaled_, add_, saturate_;
 };
 
 // Where a codec that reads x twice keeps it.

@@ -142,14 +142,20 @@ def test_length_follows_from_the_settings_alone(params):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="sets x86-64's MXCSR register")
 def test_denormals_survive_a_thread_that_flushes_them(params):
     x = gradient(500, 0) * np.float32(1e-40)
-    expected = round_trip(make(500, params | STATEFUL), x)
+
+    def second_round():
+        compressor = make(500, params | STATEFUL)
+        compressor.compress(x)
+        return round_trip(compressor, x)
+
+    expected = second_round()
     libm, saved = ctypes.CDLL(ctypes.util.find_library("m")), (ctypes.c_uint32 * 8)()
     libm.fegetenv(saved)
     flushing = (ctypes.c_uint32 * 8)(*saved[:7], saved[7] | 0x8040)
     libm.fesetenv(flushing)
     try:
         flushed = x * np.float32(1)
-        got = round_trip(make(500, params | STATEFUL), x)
+        got = second_round()
     finally:
         libm.fesetenv(saved)
     assert not flushed.any()
@@ -205,6 +211,17 @@ def test_feedback_loses_nothing(codec):
     silence = [np.zeros(1000, "f4")] * 200
     delivered = sum(round_trip(compressor, g) for g in gradients + silence)
     assert_allclose(delivered, sum(gradients), atol=1e-5)
+
+
+@each_codec
+@each_kernel_set
+def test_a_falling_rate_does_not_turn_a_float16_result_into_inf(params, kernels):
+    compressor = make(1000, params, kernels, dtype="float16", ef="vanilla")
+    x = gradient(1000, 0).astype("f2")
+    round_trip(compressor, x, 0.1)
+    y = round_trip(compressor, x, 1e-9)
+    assert np.isfinite(y).all()
+    assert np.abs(y).max() == 65504 or params in ({}, CODECS["float16"], CODECS["signs"])
 
 
 def test_a_rate_that_all_but_vanishes_does_not_make_nan_from_zeros():

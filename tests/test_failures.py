@@ -4,6 +4,8 @@ import ctypes
 import os
 import signal
 import socket
+import sys
+import threading
 import time
 
 import numpy as np
@@ -47,6 +49,7 @@ def test_a_worker_that_raises_tells_the_others_why(cluster):
     def work():
         bps.barrier()
         if bps.rank() == 1:
+            threading.Thread(target=time.sleep, args=[100]).start()  # which puts off its exit
             raise OSError("the disk is full")
         bps.barrier()
 
@@ -65,9 +68,12 @@ def test_a_batch_too_many_names_the_tensor_and_who_left(cluster):
 
 def test_a_failure_that_nobody_waits_for_still_sets_the_exit_status(cluster):
     def work():
+        sys.unflushed = open(f"results{bps.rank()}", "w")  # noqa: SIM115
+        sys.unflushed.write("kept")
         bps.push_pull_async(np.ones(4), f"only on {bps.rank()}")
 
     assert_all_fail(cluster.everyone(work), "left while 'only on")
+    assert [path.read_text() for path in cluster.jobs.cwd.iterdir()] == ["kept"] * 2
 
 
 @pytest.mark.parametrize(
@@ -123,6 +129,17 @@ def test_a_live_worker_that_never_pushes_runs_into_the_timeout(cluster):
     assert_all_fail(roles, "BPSCOMPRESS_TIMEOUT", f"pid {sleeper.pid}) to push 'w'")
 
 
+def test_a_batch_too_many_before_a_barrier_names_both_calls(cluster):
+    def work():
+        for _ in range(3 + bps.rank()):
+            bps.push_pull(np.ones(1), "w")
+        bps.barrier()
+
+    roles = [cluster.scheduler(), cluster.worker(work, 0), cluster.worker(work, 1)]
+    roles.append(cluster.server(BPSCOMPRESS_TIMEOUT=5))
+    assert_all_fail(roles, "'w' in round 3", "'barrier()'", "same number of steps")
+
+
 def test_a_missing_worker_is_named_while_waiting_and_at_the_timeout(cluster):
     cluster.variables |= {"DMLC_NUM_WORKER": 3, "BPSCOMPRESS_TIMEOUT": 8}
     roles = cluster.everyone(bps.barrier)
@@ -157,6 +174,14 @@ def test_a_port_that_is_taken_is_named(cluster):
         status, output = cluster.scheduler().ended()
     assert status == 2
     assert f"port {port} (DMLC_PS_ROOT_PORT)" in output
+
+
+def test_a_scheduler_also_listens_on_the_address_that_is_chosen(cluster):
+    cluster.scheduler(DMLC_NODE_HOST="127.0.0.2")
+    cluster.server()
+    cluster.worker(bps.barrier, 0)
+    cluster.worker(bps.barrier, 1, DMLC_PS_ROOT_URI="127.0.0.2")
+    assert [role.wait(60) for role in cluster.roles] == [0] * 4
 
 
 def test_an_interface_that_does_not_exist_is_named(cluster):

@@ -1,6 +1,7 @@
 """`bpscompress run`, `bpslaunch` and the cluster scripts."""
 
 import os
+import shlex
 import signal
 import sys
 import time
@@ -32,6 +33,7 @@ def test_output_is_tagged_by_rank_and_arguments_arrive_intact(jobs):
     ("fail", "status", "ending"),
     [
         (lambda: sys.exit(7), 7, "exited with status 7"),
+        (lambda: [bps.shutdown(), time.sleep(5), sys.exit(6)], 6, "exited with status 6"),
         (lambda: 1 / 0, 1, "exited with status 1"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), 137, "was killed by signal 9 (Killed)"),
     ],
@@ -73,6 +75,40 @@ def test_a_signal_to_the_launcher_stops_everything(cluster, number):
     assert launcher.wait(60) == (-9 if number == signal.SIGKILL else 128 + number)
     wait_until(lambda: not any(map(is_running, children)))
     assert list(cluster.jobs.tmp.rglob("lr.s")) == []
+
+
+def test_a_worker_behind_a_shell_has_time_to_save_on_sigterm(cluster):
+    def work():
+        def save(*_):
+            time.sleep(1)
+            print("saved")
+            sys.exit(0)
+
+        signal.signal(signal.SIGTERM, save)
+        print("training")
+        time.sleep(100)
+
+    command = shlex.join(cluster.jobs.worker_command(work))
+    launcher = cluster.start([BPSCOMPRESS, "run", f"{command}; echo afterwards"])
+    launcher.wait_for("training")
+    launcher.terminate()
+    assert launcher.ended() == (143, "[0] training\n[0] saved\n")
+
+
+def test_a_worker_that_never_joins_does_not_leave_the_others_waiting(jobs):
+    script = "import os, bpscompress; int(os.environ['BYTEPS_LOCAL_RANK']) or bpscompress.init()"
+    done = jobs.call([*RUN, sys.executable, "-c", script])
+    assert done.returncode == 1
+    assert "worker 1 ended without calling init()" in done.stderr
+
+
+def test_bpslaunch_ends_a_stuck_worker_when_the_job_fails_elsewhere(cluster):
+    command = cluster.jobs.worker_command(lambda: time.sleep(1000) if bps.rank() else 1 / 0)
+    cluster.scheduler()
+    cluster.server()
+    for machine in (0, 1):
+        cluster.start([BPSLAUNCH, *command], DMLC_ROLE="worker", DMLC_WORKER_ID=machine)
+    assert [role.wait(60) for role in cluster.roles] == [1] * 4
 
 
 def test_two_jobs_from_one_folder_do_not_meet(cluster):
@@ -127,6 +163,7 @@ def test_one_string_runs_through_the_shell(jobs):
         ([BPSLAUNCH, "true"], {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 2}, "DMLC_WORKER_ID"),
         (RUN, {}, "a command is needed"),
         ([*RUN, "no-such-program", "x"], {}, "cannot run 'no-such-program'"),
+        ([*RUN, "train.py", "--fast"], {}, "did you mean `python train.py`"),
         ([*RUN, "true"], {"BYTEPS_PARTITION_BYTES": "big"}, "BYTEPS_PARTITION_BYTES"),
         ([BPSCOMPRESS, "run", "-n", "0", "true"], {}, "whole number from 1"),
     ],

@@ -32,7 +32,7 @@ class Tap(LocalWorkerLink):
 def stalled():
     """A job whose server does not run until it is started, and whose window is full."""
     settings, link = read_settings("worker", {"BPSCOMPRESS_THREADS": "1"}), Tap()
-    job = Job(settings, link)
+    job = Job(settings, link, on_failure=lambda: None)
     server = threading.Thread(target=Server(link.server, settings).run, daemon=True)
     submit(job, "first", 10 * 1_024_000)
     wait_until(lambda: len(link.pushes) >= 2)

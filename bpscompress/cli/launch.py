@@ -7,18 +7,19 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from .. import _standing
 from .._errors import ConfigError
-from .._lifecycle import victim_marker
 from .._settings import JOB_FOLDER, MXNET_OVERLAP, read_local_size, read_settings, usable_cores
 from ..compression.partition import choose_kernels
 from .processes import Child, Output, Supervisor, print_tagged
 
-# How long the others get to report a failure, or to answer a signal, before they are ended.
-_GRACE_SECONDS = 3.0
+# How long workers get to end by themselves after a failure: any, and those that had left the job.
+_GRACE_SECONDS, _LEAVING_SECONDS = 3.0, 30.0
 
 # These would describe another job.
 _CLUSTER_VARIABLES = ("BYTEPS_GLOBAL_RANK", "DMLC_INTERFACE", "DMLC_NODE_HOST")
@@ -98,30 +99,68 @@ def _launch(
             supervisor.start(str(settings.place.rank), command, _worker_env(env, i, count))
             for i, settings in enumerate(places)
         ]
+        watch = _Watch(supervisor, workers, folder)
         roles = _start_roles(supervisor, env, listener) if listener else []
-        while any(worker.status is None for worker in workers):
+        while any(worker.status is None for worker in workers) and not watch.trouble():
             supervisor.pump()
-            if supervisor.signals or any(child.status for child in supervisor.ended):
-                break
             # A worker that knocks after the job has ended is calling init() again.
             if listener and roles[0].status == 0 and select.select([listener], [], [], 0)[0]:
                 roles = _start_roles(supervisor, env, listener)
+        status, verdict = watch.conclude()
+        supervisor.wait(roles, 0.5 if verdict else 0)
+        # They have nothing to save, and asked politely they would report a failure that is none.
+        supervisor.stop(roles, signal.SIGKILL, 5)
+    if verdict:
+        print(f"bpscompress: {verdict}", file=sys.stderr)
+    return status
 
+
+class _Watch:
+    """Notices that the job is over, and tells whose fault it was."""
+
+    def __init__(self, supervisor: Supervisor, workers: list[Child], folder: str) -> None:
+        self._supervisor, self._workers, self._folder = supervisor, workers, folder
+        self._next_look = 0.0
+
+    def trouble(self) -> bool:
+        if self._supervisor.signals or any(child.status for child in self._supervisor.ended):
+            return True
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + 0.25
+        return bool(self._standing_as("victim") or self._deserters())
+
+    def conclude(self) -> tuple[int, str | None]:
+        """Gives the workers their time to end. Returns the exit status, and what to say."""
+        supervisor, workers = self._supervisor, self._workers
         if supervisor.signals:
             number = supervisor.signals[0]
             supervisor.stop(workers, signal.SIGTERM if number == signal.SIGPIPE else number, 10)
-            _kill(supervisor, roles)
-            return 128 + number
+            return 128 + number, None
+        if not any(child.status for child in supervisor.ended) and (gone := self._deserters()):
+            return 1, f"worker {gone[0].tag} ended without calling init(), and others wait for it"
         supervisor.wait(workers, _GRACE_SECONDS)
+        # One that left by itself may be the cause, and its status is still to come.
+        supervisor.wait(self._standing_as("left"), _LEAVING_SECONDS)
         if all(worker.status == 0 for worker in workers):
-            _kill(supervisor, roles)  # they are ending anyway, or no worker ever joined
-            return 0
-        culprit = _culprit(supervisor.ended, workers, folder)
-        supervisor.wait(roles, 0.5)
-        _kill(supervisor, roles)
-    who = f"worker {culprit.tag}" if culprit in workers else culprit.tag
-    print(f"bpscompress: {who} (pid {culprit.process.pid}) {culprit.ending}", file=sys.stderr)
-    return culprit.status or 1
+            return 0, None
+        if not (failed := [child for child in supervisor.ended if child.status]):
+            return 1, "the job has failed, so this machine's workers were ended"
+        culprit = min(failed, key=self._innocence)
+        who = f"worker {culprit.tag}" if culprit in workers else culprit.tag
+        return culprit.status or 1, f"{who} (pid {culprit.process.pid}) {culprit.ending}"
+
+    def _standing_as(self, standing: _standing.Standing | None) -> list[Child]:
+        return [w for w in self._workers if _standing.read(self._folder, int(w.tag)) == standing]
+
+    def _deserters(self) -> list[Child]:
+        gone = [worker for worker in self._standing_as(None) if worker.status == 0]
+        return gone if gone and self._standing_as("joined") else []
+
+    def _innocence(self, child: Child) -> int:
+        if child in self._workers:
+            return 2 if child in self._standing_as("victim") else 0
+        return 3 if child.status == 1 else 1  # a role exits with 1 on hearing of a failure
 
 
 def _start_roles(
@@ -137,19 +176,3 @@ def _start_roles(
             for _ in range(int(env["DMLC_NUM_SERVER"]))
         ),
     ]
-
-
-def _kill(supervisor: Supervisor, roles: list[Child]) -> None:
-    """They have nothing to save, and asked politely they would report a failure that is none."""
-    supervisor.stop(roles, signal.SIGKILL, 5)
-
-
-def _culprit(ended: list[Child], workers: list[Child], folder: str) -> Child:
-    """The process whose own fault it was, as far as that can be told."""
-
-    def innocence(child: Child) -> int:
-        if child in workers:
-            return 2 if victim_marker(folder, int(child.tag)).exists() else 0
-        return 3 if child.status == 1 else 1
-
-    return min((child for child in ended if child.status), key=innocence)

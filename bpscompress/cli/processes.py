@@ -27,15 +27,23 @@ _PR_SET_PDEATHSIG = 1
 
 
 def print_tagged(tag: str, is_error: bool, line: bytes) -> None:
-    stream = sys.stderr if is_error else sys.stdout
-    stream.buffer.write(f"[{tag}] ".encode() + line)
-    stream.buffer.flush()
+    # Unbuffered, so that what could not be written does not fail again at exit.
+    data = f"[{tag}] ".encode() + line
+    while data:
+        data = data[os.write(2 if is_error else 1, data) :]
 
 
 @dataclass(eq=False)
 class Child:
     tag: str
     process: subprocess.Popen[bytes]
+    open_streams: int = 2
+    signalled: bool = False
+
+    @property
+    def gone(self) -> bool:
+        """A shell dies of a signal at once, while the program behind it may still be saving."""
+        return self.status is not None and not (self.signalled and self.open_streams)
 
     @property
     def status(self) -> int | None:
@@ -53,7 +61,7 @@ class Child:
 
 @dataclass
 class _Stream:
-    tag: str
+    child: Child
     is_error: bool
     pending: bytes = b""
 
@@ -64,7 +72,7 @@ class Supervisor:
     def __init__(self, output: Output) -> None:
         self.signals: list[int] = []
         self.ended: list[Child] = []  # in the order they were seen to end
-        self._output = output
+        self._output, self._output_lost = output, False
         self._running: list[Child] = []
         self._selector = selectors.DefaultSelector()
         self._handlers: dict[signal.Signals, Any] = {}
@@ -83,7 +91,7 @@ class Supervisor:
             self.stop(self._running, signal.SIGTERM, 2)
             for child in self._running:
                 _signal_group(child, signal.SIGKILL)
-            self.wait(self._running, 10)
+            self.wait(self._running, 2)
             deadline = time.monotonic() + 1
             while self._selector.get_map() and time.monotonic() < deadline:
                 self.pump()
@@ -114,12 +122,14 @@ class Supervisor:
                 preexec_fn=_die_with_parent(),
             )
         except OSError as error:
-            raise ConfigError(f"cannot run {command[0]!r}: {error.strerror}") from None
+            hint = f"; did you mean `python {command[0]}`?" if command[0].endswith(".py") else ""
+            raise ConfigError(f"cannot run {command[0]!r}: {error.strerror}{hint}") from None
+        child = Child(tag, process)
         for is_error, pipe in enumerate((process.stdout, process.stderr)):
             assert pipe is not None
-            self._selector.register(pipe, selectors.EVENT_READ, _Stream(tag, bool(is_error)))
-        self._running.append(Child(tag, process))
-        return self._running[-1]
+            self._selector.register(pipe, selectors.EVENT_READ, _Stream(child, bool(is_error)))
+        self._running.append(child)
+        return child
 
     def pump(self) -> None:
         """Passes on output for a moment, and notes who has ended."""
@@ -136,7 +146,9 @@ class Supervisor:
             stream.pending = stream.pending[end:]
             if len(stream.pending) > _LONGEST_LINE:
                 self._flush(stream)
-        for child in [child for child in self._running if child.process.poll() is not None]:
+        for child in self._running:
+            child.process.poll()
+        for child in [child for child in self._running if child.gone]:
             self._running.remove(child)
             self.ended.append(child)
             # What it started, such as a data loader's workers, would hold its sockets open.
@@ -145,24 +157,30 @@ class Supervisor:
     def wait(self, children: Sequence[Child], seconds: float) -> None:
         """Until they have ended, the time is up, or another signal comes."""
         deadline, signals = time.monotonic() + seconds, len(self.signals)
-        while any(child.status is None for child in children):
+        while not all(child.gone for child in children):
             if time.monotonic() > deadline or len(self.signals) > signals:
                 return
             self.pump()
 
     def stop(self, children: Sequence[Child], number: int, seconds: float) -> None:
         for child in children:
-            if child.status is None:
+            if not child.gone:
+                child.signalled = True
                 _signal_group(child, number)
                 _signal_group(child, signal.SIGCONT)
         self.wait(children, seconds)
 
     def _emit(self, stream: _Stream, line: bytes) -> None:
         try:
-            self._output(stream.tag, stream.is_error, line)
-        except OSError:  # nobody reads any more, as after `| head`
+            self._output(stream.child.tag, stream.is_error, line)
+        except BrokenPipeError:  # nobody reads any more, as after `| head`
             if signal.SIGPIPE not in self.signals:
                 self.signals.append(signal.SIGPIPE)
+        except OSError as error:  # a full disk is no reason to lose the training too
+            if not self._output_lost:
+                self._output_lost = True
+                with suppress(OSError):
+                    print(f"bpscompress: output is being lost: {error}", file=sys.stderr)
 
     def _flush(self, stream: _Stream) -> None:
         if stream.pending:
@@ -171,6 +189,7 @@ class Supervisor:
 
     def _close(self, key: selectors.SelectorKey) -> None:
         self._flush(key.data)
+        key.data.child.open_streams -= 1
         pipe: IO[bytes] = key.fileobj  # type: ignore[assignment]
         self._selector.unregister(pipe)
         pipe.close()
@@ -182,7 +201,7 @@ def _signal_group(child: Child, number: int) -> None:
 
 
 def _die_with_parent() -> Callable[[], object] | None:
-    """So that not even a launcher that is killed leaves its children behind."""
+    """Ends the child, though not what it starts, if the launcher is killed."""
     if sys.platform != "linux":
         return None
     return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM))

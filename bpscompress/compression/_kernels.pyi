@@ -30,8 +30,8 @@ class Kernel:
         momentum: NDArray[Any] | None,
         ratio: float,
         residual: NDArray[Any] | None,
-        owed: float,
-    ) -> tuple[bool, float]: ...
+        owed_bits: int,
+    ) -> tuple[bool, int]: ...
     def check(self, payload: memoryview) -> None: ...
     def decode(
         self,
@@ -41,4 +41,5 @@ class Kernel:
         divisor: float,
         scale: float,
         add: bool,
+        saturate: bool,
     ) -> bool: ...

@@ -3,6 +3,7 @@
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
 from libcpp cimport bool
 
 
@@ -36,7 +37,7 @@ cdef extern from "payload.h" namespace "bps" nogil:
         void* data
         Type type
         double divisor, scale
-        bool add
+        bool add, saturate
 
     size_t width(Type)
     bool supported(KernelSet)
@@ -124,8 +125,13 @@ cdef class Kernel:
         return type
 
     def encode(self, data, str type, payload, uint32_t round, double scale, double divisor,
-               float mu, momentum, float ratio, residual, float owed):
-        """Returns whether x was finite, and what is now owed to the residual."""
+               float mu, momentum, float ratio, residual, uint32_t owed_bits):
+        """Returns whether x was finite, and what is now owed to the residual.
+
+        That crosses as a float32's bits: out here a conversion might flush a denormal.
+        """
+        cdef float owed
+        memcpy(&owed, &owed_bits, 4)
         cdef size_t n = self.format.n
         cdef Input source
         cdef Buffer m, e
@@ -146,7 +152,8 @@ cdef class Kernel:
         else:
             with nogil:
                 finite = encode(self.set, self.format, source, round, <uint8_t*>out.view.buf)
-        return finite, owed
+        memcpy(&owed_bits, &owed, 4)
+        return finite, owed_bits
 
     def check(self, payload):
         """Raises ValueError for a payload that `decode` would refuse."""
@@ -154,7 +161,8 @@ cdef class Kernel:
         with nogil:
             check(self.format, <uint8_t*>p.view.buf, p.view.len)
 
-    def decode(self, payload, data, str type, double divisor, double scale, bint add):
+    def decode(self, payload, data, str type, double divisor, double scale, bint add,
+               bint saturate):
         """Returns False for a flagged payload, and raises ValueError for a damaged one."""
         cdef Output sink
         cdef bool finite
@@ -165,6 +173,7 @@ cdef class Kernel:
         cdef Buffer p = borrow(payload, PyBUF_SIMPLE, -1)
         cdef Buffer out = borrow(data, PyBUF_WRITABLE, self.format.n * width(sink.type))
         sink.data, sink.divisor, sink.scale, sink.add = out.view.buf, divisor, scale, add
+        sink.saturate = saturate
         if self.format.n < LONG_CALL:
             finite = decode(self.set, self.format, <uint8_t*>p.view.buf, p.view.len, sink)
         else:

@@ -76,10 +76,10 @@ class State:
     rate: float | None = None
     momentum: Array | None = None
     residual: Array | None = None
-    owed: float = 0.0  # see Input::owed in kernels.h
+    owed: int = 0  # the bits of Input::owed in kernels.h
 
     def restart(self) -> None:
-        self.momentum, self.residual, self.owed = None, None, 0.0
+        self.momentum, self.residual, self.owed = None, None, 0
 
 
 class Partition:
@@ -164,8 +164,10 @@ class Partition:
         add: bool = False,
     ) -> bool:
         """Returns False if the payload was flagged as non-finite; `out` is then all NaN."""
+        # A residual grows without bound as the rate falls. That must not end as Inf in the weights.
+        saturate = self._spec.ef and out.itemsize == 2
         try:
-            return self._kernel.decode(payload, out, _type_of(out), divisor, scale, add)
+            return self._kernel.decode(payload, out, _type_of(out), divisor, scale, add, saturate)
         except ValueError as problem:
             raise self._refusal(problem) from None
 

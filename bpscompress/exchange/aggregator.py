@@ -76,8 +76,16 @@ class Aggregator:
     def longest_wait(self, now: float) -> tuple[float, str]:
         """How long the oldest open round has waited, and for whom."""
         for waiting in self._open.values():
-            absent = (who for rank, who in enumerate(self._workers) if rank not in waiting.payloads)
-            return now - waiting.opened, f"{listed(absent, 4)} to push {waiting}"
+            absent = [rank for rank in range(len(self._workers)) if rank not in waiting.payloads]
+            text = f"{listed((self._workers[rank] for rank in absent), 4)} to push {waiting}"
+            for other in self._open.values():
+                if absent[0] in other.payloads:
+                    text += (
+                        f", while worker {absent[0]} waits for {other}. "
+                        "Do all workers make the same calls, and run the same number of steps?"
+                    )
+                    break
+            return now - waiting.opened, text
         return 0.0, ""
 
     def _define(self, rank: int, entry: wire.Entry) -> None:

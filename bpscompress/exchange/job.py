@@ -4,7 +4,7 @@ import math
 import operator
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate, pairwise
 from threading import RLock
 from typing import Any, NoReturn
@@ -26,7 +26,9 @@ from .stats import Stats, TensorStats
 
 
 class Job:
-    def __init__(self, settings: Settings, link: WorkerLink) -> None:
+    def __init__(
+        self, settings: Settings, link: WorkerLink, on_failure: Callable[[], None]
+    ) -> None:
         self.place = settings.place
         self.pid = os.getpid()
         self.failure_raised = False
@@ -37,7 +39,7 @@ class Job:
         self._catalog = Catalog(settings)
         self._announced: set[Spec] = set()
         self._counters: Counter[str] = Counter()
-        self.pipeline = Pipeline(link, settings)
+        self.pipeline = Pipeline(link, settings, on_failure)
 
     def check(self) -> None:
         """Raises if this process cannot exchange."""

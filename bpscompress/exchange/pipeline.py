@@ -24,10 +24,12 @@ _GRACE_SECONDS = 2.0
 
 
 class Pipeline:
-    def __init__(self, link: WorkerLink, settings: Settings) -> None:
+    def __init__(
+        self, link: WorkerLink, settings: Settings, on_failure: Callable[[], None]
+    ) -> None:
         self.failure: str | None = None
         self.receipt_bytes = 0
-        self._link, self._settings = link, settings
+        self._link, self._settings, self._on_failure = link, settings, on_failure
         self._tasks = Tasks(settings.compute.threads, link.wake)
         self._outbound = Outbound(link, self._tasks, settings.compute.threads)
         self._channels: dict[str, Channel] = {}
@@ -97,6 +99,8 @@ class Pipeline:
         finally:
             # No kernel may still be writing to an array when its caller gets it back.
             self._tasks.stop()
+            if failure is not None:
+                self._on_failure()
             with self._lock:
                 self.failure = failure
             for operation in self._unfinished:

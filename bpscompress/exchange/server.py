@@ -13,7 +13,7 @@ from . import wire
 from .aggregator import Aggregator, Round
 from .tasks import Tasks
 
-_FIRST_REMINDER_SECONDS = 30.0
+_FIRST_REMINDER_SECONDS = 15.0
 _SENT_ALONE = 32768  # a result of this size is not copied into a shared message
 
 

@@ -35,7 +35,7 @@ class Member:
         self._scheduler = f"the scheduler at {cluster}"
         self._absence = f"{self._scheduler} (DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT)"
         if endpoint:
-            self._scheduler = self._absence = "worker 0, which hosts the scheduler,"
+            self._scheduler = self._absence = "the scheduler inside worker 0"
         self._missing: str | None = None
         self._answered = False
         self._deadline = time.monotonic() + settings.timeout
@@ -160,13 +160,17 @@ class Member:
     def _keep_waiting(self, detail: str = "") -> None:
         if self._refused_since is not None:
             detail = ", which hangs up (is BPSCOMPRESS_SECRET the same on all hosts?)"
-        missing = self._missing or f"{self._absence}{detail}{',' if detail else ''}"
-        now = time.monotonic()
+        now, timeout = time.monotonic(), self._settings.timeout
+        if now > self._deadline and self._missing:
+            raise self.fail(never_joined(self._missing, timeout))
         if now > self._deadline:
-            raise self.fail(never_joined(missing, self._settings.timeout))
+            raise self.fail(
+                f"no answer in {timeout:g} s (BPSCOMPRESS_TIMEOUT) from {self._absence}{detail}"
+            )
         if now >= self._next_reminder:
             self._next_reminder = now + REMINDER_SECONDS
-            log.warning("waiting for %s to join", missing)
+            whom = f"{self._missing} to join" if self._missing else self._absence + detail
+            log.warning("waiting for %s", whom)
 
     def _failed(self, reason: str) -> JobError:
         self.failure = self.failure or reason

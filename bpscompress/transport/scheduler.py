@@ -30,7 +30,8 @@ class Scheduler:
         self._sockets = sockets.Sockets(settings)
         try:
             if endpoint:
-                self._socket = self._sockets.listener(endpoint, data=False)
+                self._socket = self._sockets.listener(data=False)
+                sockets.bind(self._socket, endpoint)
             else:
                 self._socket = self._listen(settings, cluster, fd)
         except BaseException:
@@ -54,14 +55,21 @@ class Scheduler:
         address = addresses.resolve(cluster.host)
         if address is None:
             raise ConfigError(f"DMLC_PS_ROOT_URI is {cluster.host!r}, which has no address")
-        if addresses.is_loopback(address) and cluster.host not in (address, "localhost"):
-            log.warning("DMLC_PS_ROOT_URI means %s here, which other hosts cannot reach", address)
-        # Behind a service address or NAT, the scheduler's own address is another.
+        # Behind NAT, or where the name means loopback, others come by an address that is chosen.
         chosen = addresses.chosen_address(settings)
-        for candidate in (address, chosen[0]) if chosen else (address,):
+        named = cluster.host not in (address, "localhost")
+        if named and addresses.is_loopback(address) and not chosen:
+            log.warning(
+                "DMLC_PS_ROOT_URI means %s here, which other hosts cannot reach. Give it this "
+                "host's address on the network, or set DMLC_INTERFACE or DMLC_NODE_HOST",
+                address,
+            )
+        candidates = list(dict.fromkeys([address, chosen[0]] if chosen else [address]))
+        socket = self._sockets.listener(data=False, fd=fd)
+        for candidate in candidates:
             endpoint = addresses.tcp(candidate, cluster.port)
             try:
-                socket = self._sockets.listener(endpoint, data=False, fd=fd)
+                sockets.bind(socket, endpoint)
             except zmq.ZMQError as error:
                 if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV):
                     continue
@@ -72,11 +80,12 @@ class Scheduler:
             addresses.warn_if_open(candidate, settings)
             if fd is None:
                 log.info("the scheduler listens on %s", endpoint.removeprefix("tcp://"))
-            return socket
-        raise ConfigError(
-            f"DMLC_PS_ROOT_URI is {cluster.host!r}, which is not an address of this host. "
-            "Start the scheduler there, or name the address to listen on in DMLC_NODE_HOST"
-        )
+        if not socket.getsockopt(zmq.LAST_ENDPOINT):
+            raise ConfigError(
+                f"DMLC_PS_ROOT_URI is {cluster.host!r}, which is not an address of this host. "
+                "Start the scheduler there, or name the address to listen on in DMLC_NODE_HOST"
+            )
+        return socket
 
     def _serve(self) -> None:
         membership = self._membership

@@ -69,8 +69,9 @@ class ZmqServerLink:
 
     def _listen(self, settings: Settings) -> str:
         address, why = addresses.chosen_address(settings) or (self._member.address, None)
+        self._socket = self._sockets.listener(data=True)
         try:
-            self._socket = self._sockets.listener(addresses.tcp(address, "*"), data=True)
+            sockets.bind(self._socket, addresses.tcp(address, "*"))
         except zmq.ZMQError as error:
             raise ConfigError(
                 f"the server cannot listen on {address} ({why or 'the way to the scheduler'}): "

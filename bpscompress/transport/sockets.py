@@ -35,6 +35,11 @@ def _key_pairs(secret: str) -> list[tuple[bytes, bytes]]:
     return [(zmq.curve_public(key), key) for key in keys]
 
 
+def bind(socket: Socket, endpoint: str) -> None:
+    socket.setsockopt(zmq.IPV6, "[" in endpoint)
+    socket.bind(endpoint)
+
+
 def send(socket: Socket, data: Bytes, peer: bytes | None = None) -> bool:
     """Never blocks, since no queue has a limit. Returns False if the peer is gone."""
     try:
@@ -80,9 +85,9 @@ class Sockets:
         self._poller.register(self._alarm, zmq.POLLIN)
         self._ringing, self._closed, self._bell_lock = False, False, Lock()
 
-    def listener(self, endpoint: str, *, data: bool, fd: int | None = None) -> Socket:
-        """Raises ZMQError if it cannot bind. The caller says when to `watch` the socket."""
-        socket = self._socket(zmq.ROUTER, endpoint, data)
+    def listener(self, *, data: bool, fd: int | None = None) -> Socket:
+        """A socket to `bind`, and to `watch` when the caller is ready for its messages."""
+        socket = self._socket(zmq.ROUTER, data)
         socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         socket.setsockopt(zmq.BACKLOG, 4096)
         if self._keys:
@@ -93,12 +98,12 @@ class Sockets:
             socket.setsockopt(zmq.CURVE_SECRETKEY, self._keys[0][1])
         if fd is not None:
             socket.setsockopt(zmq.USE_FD, fd)
-        socket.bind(endpoint)
         return socket
 
     def connection(self, endpoint: str, *, data: bool) -> tuple[Socket, Socket]:
         """A watched socket, and the monitor that tells when its connection ends."""
-        socket = self.watch(self._socket(zmq.DEALER, endpoint, data))
+        socket = self.watch(self._socket(zmq.DEALER, data))
+        socket.setsockopt(zmq.IPV6, "[" in endpoint)
         socket.setsockopt(zmq.RECONNECT_IVL, 50)
         socket.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
         if self._keys:
@@ -170,9 +175,8 @@ class Sockets:
         self._open.append(socket)
         return socket
 
-    def _socket(self, kind: int, endpoint: str, data: bool) -> Socket:
+    def _socket(self, kind: int, data: bool) -> Socket:
         socket = self._keep(self._context.socket(kind))
-        socket.setsockopt(zmq.IPV6, "[" in endpoint)
         socket.setsockopt(zmq.SNDHWM, 0)
         socket.setsockopt(zmq.RCVHWM, 0)
         socket.setsockopt(zmq.MAXMSGSIZE, _MAX_DATA_BYTES if data else control.MAX_BYTES)
