@@ -47,9 +47,10 @@ class Catalog:
         threshold = self._settings.min_compress_bytes
         return self.spec(name).applied_to(form[0], math.prod(form[1]), threshold)
 
-    def declare(self, name: str, spec: Spec) -> None:
+    def declare(self, name: str, spec: Spec, revise: bool) -> None:
+        """With `revise`, a name that has not been exchanged yet may get another spec."""
         known = self.spec(name)
-        if known not in (spec, PLAIN):
+        if known not in (spec, PLAIN) and not (revise and name not in self._plans):
             raise ConfigError(
                 f"{name}: already declared as '{known}', so it cannot become '{spec}'; "
                 "use another name"

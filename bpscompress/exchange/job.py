@@ -62,10 +62,10 @@ class Job:
             self._counters[sequence] += 1
             return self._counters[sequence] - 1
 
-    def declare(self, name: str, spec: Spec) -> None:
+    def declare(self, name: str, spec: Spec, *, revise: bool = False) -> None:
         self.check()
         with self._lock:
-            self._catalog.declare(check_name(name), spec)
+            self._catalog.declare(check_name(name), spec, revise)
 
     def announce(self, forms: Mapping[str, Form | None]) -> None:
         """Says in one line how these tensors travel, unless all of that has been said."""

@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from ctypes import byref, c_int, c_void_p
+from ctypes import byref, c_void_p
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -35,7 +35,6 @@ _REORDER = "_ZNK5mxnet7NDArray20Reorder2DefaultAsyncEv"  # NDArray::Reorder2Defa
 _NEW_ERROR = "_ZNSt13runtime_errorC1EPKc"  # std::runtime_error::runtime_error(const char*)
 _DELETE_ERROR = "_ZNSt13runtime_errorD1Ev"
 _CPU = (ctypes.c_int32 * 2)(1, 0)
-_NO_SKIP = c_int(7)  # run even after an earlier operation failed, or peers would wait in vain
 _Callback = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
 
 USES_ENGINE = (
@@ -45,13 +44,18 @@ USES_ENGINE = (
 )
 
 _tickets = itertools.count(1)
-_pushed: dict[int, tuple[Job, Operation, NDArray, Form]] = {}  # until `_start` has returned
+_pushed: dict[int, tuple[Job, Operation, NDArray, Form]] = {}  # until a callback has returned
+_started: set[int] = set()
+
+
+def checked(name: str, array: NDArray) -> NDArray:
+    if not isinstance(array, mx.nd.NDArray):
+        raise ConfigError(f"{name}: expected an NDArray, not {type(array).__name__}")
+    return array
 
 
 def form_of(name: str, array: NDArray) -> Form:
-    if not isinstance(array, mx.nd.NDArray):
-        raise ConfigError(f"{name}: expected an NDArray, not {type(array).__name__}")
-    if not array.writable:
+    if not checked(name, array).writable:
         raise ConfigError(f"{name}: the array is read-only, and the result is written in place")
     return np.dtype(array.dtype), array.shape
 
@@ -94,8 +98,8 @@ def _push(job: Job, operation: Operation, array: NDArray, form: Form) -> None:
     getattr(_LIB, _REORDER)(array.handle)
     mx.base.check_call(
         _LIB.MXEnginePushAsyncND(
-            _START, c_void_p(ticket), None, _CPU, None, 0, byref(array.handle), 1,
-            byref(_NO_SKIP), 0, b"bpscompress", ctypes.c_bool(False),
+            _START, c_void_p(ticket), _DISCARD, _CPU, None, 0, byref(array.handle), 1,
+            None, 0, b"bpscompress", ctypes.c_bool(False),
         )
     )  # fmt: skip
 
@@ -103,6 +107,7 @@ def _push(job: Job, operation: Operation, array: NDArray, form: Form) -> None:
 def _start(_context: int, completion: int, ticket: int) -> None:
     """Runs on one of the engine's threads, once the array is ours."""
     job, operation, array, form = _pushed[ticket]
+    _started.add(ticket)
     # The completion lives on the engine's stack, as three words: callback, engine, parameter.
     words = tuple((c_void_p * 3).from_address(completion))
     operation.future.add_done_callback(partial(_complete, words, array))
@@ -114,7 +119,18 @@ def _start(_context: int, completion: int, ticket: int) -> None:
     del _pushed[ticket]
 
 
+def _discard(ticket: int) -> None:
+    """Runs when the engine is done with an operation, even one that it skipped because the array's
+    own computation failed. Peers must then neither wait for it nor apply what the array holds."""
+    if (unstarted := _pushed.get(ticket)) and ticket not in _started:
+        job, operation, _, _ = unstarted
+        job.pipeline.abort(f"could not compute {operation.signature.name!r}: an operator failed")
+        del _pushed[ticket]
+    _started.discard(ticket)
+
+
 _START = _Callback(_start)
+_DISCARD = ctypes.CFUNCTYPE(None, c_void_p)(_discard)
 
 
 def _complete(words: tuple[int, int, int], _kept_alive: NDArray, future: "Future[None]") -> None:
@@ -130,7 +146,7 @@ def _complete(words: tuple[int, int, int], _kept_alive: NDArray, future: "Future
 
 
 def _current_pointer(array: NDArray) -> int:
-    """DLPack never waits on the engine, which inside an operation would wait for ever."""
+    """Unlike MXNDArrayGetData, DLPack never waits on the engine, as an operation must not."""
     tensor = c_void_p()
     mx.base.check_call(_LIB.MXNDArrayToDLPack(array.handle, byref(tensor)))
     assert tensor.value is not None

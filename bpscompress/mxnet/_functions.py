@@ -7,7 +7,8 @@ from .. import _api
 from .._errors import ConfigError
 from .._lifecycle import current
 from .._lifecycle import init as core_init
-from . import _engine
+from .._log import listed
+from . import _engine, _replicas
 from ._engine import NDArray
 from ._import import mx
 
@@ -36,32 +37,46 @@ def byteps_push_pull(
     is_average: bool = True,
 ) -> NDArray:
     """Averages or sums in place. Returns at once; later reads of the tensor wait for the result."""
-    job = current()
-    form = _engine.form_of(name or "push_pull", tensor)
-    operation = job.sum(_named(name, "push_pull"), form, is_average, None, priority)
+    return allreduce_(tensor, is_average, name, priority)
+
+
+def allreduce_(
+    tensor: NDArray,
+    average: bool = True,
+    name: str | None = None,
+    priority: int = 0,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> NDArray:
+    """Averages or sums in place."""
+    job, label = current(), name or "allreduce"
+    form = _engine.form_of(label, tensor)
+    scales = float(prescale_factor), float(postscale_factor)
+    if form[0].kind != "f" and scales != (1, 1):
+        raise ConfigError(f"{label}: {form[0]} cannot be scaled; cast it to a float type")
+    operation = job.sum(_named(name, "allreduce"), form, average, None, priority, *scales)
     _engine.run(job, [(operation, tensor, form)])
     return tensor
 
 
-def allreduce_(
-    tensor: NDArray, average: bool = True, name: str | None = None, priority: int = 0
-) -> NDArray:
-    """Averages or sums in place."""
-    return byteps_push_pull(tensor, 0, priority, name, average)
-
-
 def allreduce(
-    tensor: NDArray, average: bool = True, name: str | None = None, priority: int = 0
+    tensor: NDArray,
+    average: bool = True,
+    name: str | None = None,
+    priority: int = 0,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
 ) -> NDArray:
     """Returns the average or the sum as a new array."""
-    return allreduce_(_copy(name or "allreduce", tensor), average, name, priority)
+    copy = _copy(name or "allreduce", tensor)
+    return allreduce_(copy, average, name, priority, prescale_factor, postscale_factor)
 
 
 def broadcast_(
     tensor: NDArray, root_rank: int, name: str | None = None, priority: int = 0
 ) -> NDArray:
     """Replaces the tensor with the root's, bit for bit."""
-    _broadcast({_named(name, "broadcast"): tensor}, root_rank, priority)
+    _replicas.broadcast_arrays(current(), {_named(name, "broadcast"): tensor}, root_rank, priority)
     return tensor
 
 
@@ -75,7 +90,7 @@ def broadcast(
 def allgather(tensor: NDArray, name: str | None = None, priority: int = 0) -> NDArray:
     """All workers' tensors, joined along the first dimension. This call waits for them."""
     name = name or "allgather()"
-    gathered = _api.allgather(_copy(name, tensor).asnumpy(), name)
+    gathered = _api.allgather(_engine.checked(name, tensor).asnumpy(), name)
     make = mx.np.array if isinstance(tensor, mx.np.ndarray) else mx.nd.array
     return make(gathered, ctx=tensor.context, dtype=gathered.dtype)
 
@@ -87,40 +102,29 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
     """
     if not isinstance(params, Mapping | mx.gluon.ParameterDict):
         raise ConfigError(f"expected a dict or a ParameterDict, not {type(params).__name__}")
-    current().checked_root("broadcast_parameters", root_rank)
-    arrays = {}
-    for key, value in params.items():
-        name = f"{prefix or 'broadcast'}/{key}"
-        if not isinstance(value, mx.gluon.Parameter):
-            arrays[name] = value
-        elif value._deferred_init:
-            _broadcast_when_initialised(value, name, root_rank)
-        else:
-            arrays |= _values(value, name)
-    _broadcast(arrays, root_rank)
-    for array in arrays.values():
-        array.wait_to_read()
-
-
-def _values(param: Any, name: str) -> dict[str, NDArray]:
-    return {f"{name}#{i}" if i else name: value for i, value in enumerate(param.list_data())}
-
-
-def _broadcast_when_initialised(param: Any, name: str, root_rank: int) -> None:
-    def initialise(*arguments: Any, **options: Any) -> None:
-        del param._init_impl
-        param._init_impl(*arguments, **options)
-        _broadcast(_values(param, name), root_rank)
-
-    param._init_impl = initialise
-
-
-def _broadcast(arrays: dict[str, NDArray], root_rank: int, priority: int = 0) -> None:
-    job, work = current(), []
+    job, prefix = current(), prefix or "broadcast"
+    root = job.checked_root("broadcast_parameters", root_rank)
+    named = {f"{prefix}/{key}": value for key, value in params.items()}
+    gluons = {name: p for name, p in named.items() if isinstance(p, mx.gluon.Parameter)}
+    arrays = {name: array for name, array in named.items() if name not in gluons}
     for name, array in arrays.items():
-        form = _engine.form_of(name, array)
-        work.append((job.broadcast(name, form, root_rank, priority), array, form))
-    _engine.run(job, work)
+        _engine.form_of(name, array)
+
+    own = set(named), _replicas.known_shapes(gluons)
+    everyone = job.gather_objects(own, f"{prefix}/shapes()")
+    for rank, (names, _) in enumerate(everyone):
+        if names != set(named):
+            job.fail(
+                f"and worker {rank} disagree on what to broadcast: only one of them has "
+                + listed(sorted(names ^ set(named)), 4)
+            )
+    ready = _replicas.catch_up(gluons, [shapes for _, shapes in everyone])
+    for name in gluons.keys() - ready.keys():
+        _replicas.BroadcastOnInit(job, name, gluons[name], root)
+    _replicas.broadcast_values(job, ready, root)
+    _replicas.broadcast_arrays(job, arrays, root)
+    for array in (*arrays.values(), *(param.list_data()[0] for param in ready.values())):
+        array.wait_to_read()
 
 
 def _named(name: str | None, call: str) -> str:
@@ -128,7 +132,5 @@ def _named(name: str | None, call: str) -> str:
 
 
 def _copy(name: str, tensor: NDArray) -> NDArray:
-    if not isinstance(tensor, mx.nd.NDArray):
-        raise ConfigError(f"{name}: expected an NDArray, not {type(tensor).__name__}")
     with mx.autograd.pause():
-        return tensor.copy()
+        return _engine.checked(name, tensor).copy()

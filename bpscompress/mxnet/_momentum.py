@@ -74,7 +74,13 @@ def next_rates(
 
 
 def update_without_momentum(
-    optimizer: Optimizer, index: Any, weight: NDArray, grad: NDArray, state: Any, mu: float
+    optimizer: Optimizer,
+    index: Any,
+    weight: NDArray,
+    grad: NDArray,
+    state: Any,
+    mu: float,
+    rescale: float,
 ) -> None:
     """w -= lr * (grad + wd*w + mu*(mu*u + wd*w)), and then u = mu*u + wd*w.
 
@@ -86,7 +92,7 @@ def update_without_momentum(
     decay, master = state if isinstance(state, tuple | list) else (state, weight)
     if wd:
         mx.nd.sgd_update(master, decay, out=master, lr=lr, wd=wd * (1 + mu), rescale_grad=mu * mu)
-    options = {"lr": lr, "rescale_grad": optimizer.rescale_grad}
+    options = {"lr": lr, "rescale_grad": rescale}
     if optimizer.clip_gradient:
         options["clip_gradient"] = optimizer.clip_gradient
     if master is weight:
@@ -103,6 +109,7 @@ class Updater(mx.optimizer.Updater):
     def __init__(self, optimizer: Optimizer, moved: dict[int, float]) -> None:
         super().__init__(optimizer)
         self._moved = moved
+        self.correction = 1.0  # of rescale_grad, for those parameters
 
     def __call__(
         self, indices: Sequence[int], grads: Sequence[NDArray], weights: Sequence[NDArray]
@@ -120,6 +127,7 @@ class Updater(mx.optimizer.Updater):
                 self.states[index] = self.sync_state_context(self.states[index], weight.context)
             self.states_synced[index] = True
             state, mu = self.states[index], self._moved[index]
-            update_without_momentum(self.optimizer, index, weight, grad, state, mu)
+            rescale = self.optimizer.rescale_grad * self.correction
+            update_without_momentum(self.optimizer, index, weight, grad, state, mu, rescale)
         if others:
             super().__call__(*zip(*others, strict=True))

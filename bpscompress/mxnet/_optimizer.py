@@ -94,25 +94,30 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         names, specs = zip(*map(self._tensor, indices), strict=True)
         if any(spec.mu is not None for spec in specs):
             _momentum.check_momentum_unchanged(optimizer, self._own.momentum)
-        work = []
+        work, rescales = [], []
         rates = _momentum.next_rates(optimizer, indices, specs)
         for i, (name, spec, grad, rate) in enumerate(zip(names, specs, grads, rates, strict=True)):
             job.declare(name, spec)
             form = _engine.form_of(name, grad)
+            # State must be in the units of the update, since rescale_grad follows the batch size.
+            unit = (optimizer.rescale_grad or 1) if spec.ef or spec.mu is not None else 1
+            # The sum of a momentum's gradients may not fit float16, but their mean does.
+            shrink = 1 - (spec.mu or 0) if form[0].itemsize == 2 else 1
+            scales = unit / predivide, predivide * shrink / unit
             priority = -indices[i] if isinstance(indices[i], int) else 0
-            operation = job.sum(name, form, True, rate, priority, 1 / predivide, predivide)
-            work.append((operation, grad, form))
+            work.append((job.sum(name, form, True, rate, priority, *scales), grad, form))
+            rescales.append(optimizer.rescale_grad / shrink)
         _engine.run(job, work)
 
         if several and optimizer.aggregate_num and all(spec.mu is None for spec in specs):
             update(*arguments)
             return
-        for spec, *each in zip(specs, indices, weights, grads, states, strict=True):
+        for i, spec in enumerate(specs):
+            each = indices[i], weights[i], grads[i], states[i]
             if spec.mu is None:
                 update(*each)
             else:
-                index, weight, grad, state = each
-                _momentum.update_without_momentum(optimizer, index, weight, grad, state, spec.mu)
+                _momentum.update_without_momentum(optimizer, *each, spec.mu, rescales[i])
 
     def _tensor(self, index: Any) -> tuple[str, Spec]:
         own, optimizer = self._own, self._optimizer

@@ -1,6 +1,5 @@
 """The Gluon trainer."""
 
-import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,13 +15,11 @@ from .._log import listed
 from ..compression.parse import Params
 from ..compression.partition import Array
 from ..compression.spec import Spec
-from . import _engine, _momentum
+from . import _engine, _momentum, _replicas
 from ._compression import Compression, general_keys, positive
-from ._engine import NDArray
 from ._import import mx
 from ._optimizer import DistributedOptimizer
-
-Parameter = Any
+from ._replicas import Parameter
 
 
 class DistributedTrainer(mx.gluon.Trainer):
@@ -55,7 +52,14 @@ class DistributedTrainer(mx.gluon.Trainer):
             )
             self._keys = optimizer._own.keys | self._keys
             optimizer = optimizer._optimizer
-        super().__init__(_sorted(params), optimizer, dict(optimizer_params or {}), kvstore=None)
+        given = _distinct(params)
+        self._order = sorted(range(len(given)), key=lambda place: given[place].name)
+        super().__init__(
+            [given[place] for place in self._order],
+            optimizer,
+            dict(optimizer_params or {}),
+            kvstore=None,
+        )
         self._kv_initialized = True
         for param in self._params:
             # Only a kvstore needs this link, and a job behind it would make the net uncopyable.
@@ -76,6 +80,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         # gradient. Like all that touches a result, these are the same on every worker.
         self._first_batch: float | None = None
         self._unit = 1.0
+        self._momentums_batch = 0.0  # the batch sizes behind the momentum, weighted as it is
         self._awaiting_update: list[int] | None = None  # what allreduce_grads() found fresh
         self._warned: set[str] = set()
 
@@ -85,32 +90,37 @@ class DistributedTrainer(mx.gluon.Trainer):
         if self._awaiting_update and not any(map(self._is_fresh, self._trained())):
             self.update(batch, ignore_stale_grad)
             return
-        self._awaiting_update = None
+        self._forget_exchange()
         self._init_params()
         indices = self._fresh_anywhere() if ignore_stale_grad else self._all_fresh()
-        if self._first_batch is None:
-            self._first_batch = self._mean_batch(batch)
-        # A mean gradient may be too small for float16, so there the optimizer does the dividing.
         halves = any(np.dtype(param.dtype) == np.float16 for param in self._params)
-        headroom = self._first_batch if halves else 1.0
-        self._exchange(indices, self._unit / batch, headroom / self._unit)
-        self._optimizer.rescale_grad = self._scale / headroom
-        self._update(ignore_stale_grad)
+        mean_batch = self._mean_batch(batch) if halves or self._first_batch is None else batch
+        self._first_batch = self._first_batch or mean_batch
+        self._adopt(indices)
+        # A mean gradient may be too small for float16, and a momentum too large. So there the
+        # result keeps the range that backward gave it, and the optimizer does the dividing.
+        magnify = mean_batch * (1 - self._largest_mu()) if halves else 1.0
+        self._exchange(indices, self._unit / batch, magnify / self._unit)
+        self._apply(self._scale / magnify, 1.0, ignore_stale_grad)
 
     def _allreduce_grads(self) -> None:
         """Leaves the workers' average in each gradient, for `update` to divide and apply."""
         fresh = self._fresh_anywhere()
         if not fresh and self._awaiting_update:
             return
+        self._forget_exchange()
         weight = self._unit / (self._first_batch or 1)
         # With no backward pass behind them, the gradients were written by hand.
-        self._exchange(fresh or self._trained(), weight, 1 / weight)
+        indices = fresh or self._trained()
+        self._adopt(indices)
+        self._exchange(indices, weight, 1 / weight)
         self._awaiting_update = fresh
         self._mark(fresh, False)  # so that step() can tell whether another backward pass followed
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Applies the gradients that `allreduce_grads` has exchanged."""
         batch = positive("batch_size", batch_size)
+        correction = 1.0
         if self._awaiting_update is None:
             self._warn_once(
                 "update() without allreduce_grads() applies this worker's own gradients, and the "
@@ -120,15 +130,14 @@ class DistributedTrainer(mx.gluon.Trainer):
             batch = self._mean_batch(batch)
             if self._first_batch is None:
                 self._first_batch = self._unit = batch
-            elif self._moved and not math.isclose(batch, self._first_batch):
-                self._warn_once(
-                    "the batch size changed, but allreduce_grads() had already added the momentum "
-                    "of other batches; call step(), or average the loss and call update(1)"
-                )
+            # The momentum went in before this batch's size was known. Divided by a short batch,
+            # it would make a huge step, so it is divided by the sizes that it stands for.
+            mu, past = self._largest_mu(), self._momentums_batch or self._first_batch
+            self._momentums_batch = batch + mu * (past - batch)
+            correction = batch / (batch + mu * (self._momentums_batch - batch))
             self._mark(self._awaiting_update, True)
             self._awaiting_update = None
-        self._optimizer.rescale_grad = self._scale / batch
-        self._update(ignore_stale_grad)
+        self._apply(self._scale / batch, correction, ignore_stale_grad)
 
     def save_states(self, fname: str) -> None:
         """Saves the optimizer's state. One worker may call this alone."""
@@ -150,34 +159,39 @@ class DistributedTrainer(mx.gluon.Trainer):
         if not self._params_to_init:
             return
         waiting = set(self._params_to_init)
-        shapes = {
-            index: param.shape
-            for index, param in enumerate(self._params)
-            if param in waiting and not param._deferred_init
-        }
-        everyone = self._job.gather_objects((self._names, shapes), f"{self._label}/shapes()")
-        for rank, (names, their_shapes) in enumerate(everyone):
-            if names != self._names:
+        named = {n: p for n, p in zip(self._value_names, self._params, strict=True) if p in waiting}
+        own = [param.name for param in self._params]
+        message = self._names, own, self._order, _replicas.known_shapes(named)
+        everyone = self._job.gather_objects(message, f"{self._label}/shapes()")
+        for rank, (names, theirs, order, _) in enumerate(everyone):
+            # The first trainer goes by place, so other names will do if they sort the same way.
+            if names != self._names or (theirs != own and order != self._order):
                 self._job.fail(
                     f"and worker {rank} disagree on their trainers' parameters: only one of them "
-                    f"has {listed(sorted(set(names) ^ set(self._names)), 4)}"
+                    f"has {listed(sorted(set(theirs) ^ set(own)), 4)}. Give each block a prefix "
+                    "if the workers do not all build the same ones"
                 )
-            shapes = their_shapes | shapes
-        work = []
-        for index, shape in shapes.items():
-            param, name = self._params[index], self._value_names[index]
-            if param._deferred_init:  # in a branch that only other workers have taken
-                param.shape = shape
-                param._finish_deferred_init()
-            value = param.list_data()[0]
-            form = _engine.form_of(name, value)
-            work.append((self._job.broadcast(name, form, self.root_rank, -index), value, form))
-        _engine.run(self._job, work)
-        for index in shapes:
-            _copy_first(self._params[index].list_data())
-        self._params_to_init: list[Parameter] = [
-            p for p in self._params_to_init if p._deferred_init
-        ]
+        ready = _replicas.catch_up(named, [shapes for *_, shapes in everyone])
+        _replicas.broadcast_values(self._job, ready, self.root_rank)
+        self._params_to_init: list[Parameter] = [p for p in named.values() if p._deferred_init]
+
+    def _apply(self, rescale: float, correction: float, ignore_stale_grad: bool) -> None:
+        self._optimizer.rescale_grad = rescale
+        for updater in self._updaters:
+            updater.correction = correction
+        self._update(ignore_stale_grad)
+
+    def _forget_exchange(self) -> None:
+        specs = [self._specs[index] for index in self._awaiting_update or ()]
+        if any(spec.ef or spec.mu is not None for spec in specs):
+            self._warn_once(
+                "allreduce_grads() had no update(), but its gradients stay in the momentum and the "
+                "residual unless they were NaN or Inf; decide to skip a batch before exchanging it"
+            )
+        self._awaiting_update = None
+
+    def _largest_mu(self) -> float:
+        return max(self._moved.values(), default=0.0)
 
     def _exchange(self, indices: Sequence[int], before: float, after: float) -> None:
         """Leaves `after` times the workers' mean of `before` times the gradient."""
@@ -186,9 +200,6 @@ class DistributedTrainer(mx.gluon.Trainer):
         grads = [self._params[index].list_grad() for index in indices]
         names = [self._names[index] for index in indices]
         forms = [_engine.form_of(name, each[0]) for name, each in zip(names, grads, strict=True)]
-        if newcomers := [index for index in indices if index not in self._specs]:
-            self._adopt(newcomers)
-            job.announce(dict(zip(names, forms, strict=True)))
         if self._moved:
             _momentum.check_momentum_unchanged(self._optimizer, self._momentum)
         rates = _momentum.next_rates(self._optimizer, indices, [self._specs[i] for i in indices])
@@ -210,18 +221,22 @@ class DistributedTrainer(mx.gluon.Trainer):
                 first += other.as_in_context(first.context)
         _engine.run(job, work[::-1])
         for each in grads:
-            _copy_first(each)
+            _replicas.copy_first(each)
 
-    def _adopt(self, indices: list[int]) -> None:
+    def _adopt(self, indices: Sequence[int]) -> None:
         """Reads the settings again: a parameter may have been frozen, or given attributes since."""
         if not self._moved:
             self._momentum = _momentum.sgd_momentum(self._optimizer)
-        for index in indices:
-            spec = self._read_spec(index)
-            self._job.declare(self._names[index], spec)
+        forms = {}
+        for index in (index for index in indices if index not in self._specs):
+            name, spec = self._names[index], self._read_spec(index)
+            self._job.declare(name, spec, revise=True)
+            forms[name] = _engine.form_of(name, self._params[index].list_grad()[0])
             self._specs[index] = spec
             if spec.mu is not None:
                 self._moved[index] = spec.mu
+        if forms:
+            self._job.announce(forms)
 
     def _read_spec(self, index: int) -> Spec:
         param = self._params[index]
@@ -304,10 +319,10 @@ class DistributedTrainer(mx.gluon.Trainer):
             warnings.warn(text, stacklevel=3)
 
 
-def _sorted(params: Any) -> list[Parameter]:
-    """Each parameter once, however often it is shared, in the order of the names."""
+def _distinct(params: Any) -> list[Parameter]:
+    """Each parameter once, however often it is shared."""
     if isinstance(params, Mapping | mx.gluon.ParameterDict):
-        params = [params[key] for key in sorted(params.keys())]
+        params = params.values()
     found = list(params) if hasattr(params, "__iter__") else []
     if not found or not all(isinstance(param, mx.gluon.Parameter) for param in found):
         raise ConfigError(
@@ -317,10 +332,4 @@ def _sorted(params: Any) -> list[Parameter]:
     for param in found:
         if param._stype != "default":
             raise ConfigError(f"{param.name}: a {param._stype} parameter needs MXNet's kvstore")
-    return sorted(dict.fromkeys(found), key=lambda param: str(param.name))
-
-
-def _copy_first(arrays: Sequence[NDArray]) -> None:
-    """For a parameter that lives on several devices of one worker."""
-    for other in arrays[1:]:
-        arrays[0].copyto(other)
+    return list(dict.fromkeys(found))

@@ -1,5 +1,6 @@
 """The functions on NDArrays, and how the exchange sits in MXNet's engine."""
 
+import copy
 import time
 
 import numpy as np
@@ -28,6 +29,8 @@ def test_the_functions_of_byteps_and_horovod(jobs):
         results = {
             "sparse": sparse,
             "copy": bps.allreduce(kept, name="copy"),
+            "scaled": bps.allreduce(kept, False, prescale_factor=4, postscale_factor=0.75),
+            "uneven": bps.allgather(mx.nd.array([5] * rank)),
             "kept": kept,
             "view": view,
             "root": bps.broadcast(kept, 1),
@@ -47,6 +50,8 @@ def test_the_functions_of_byteps_and_horovod(jobs):
         assert got == {
             "sparse": [0, -9, 0],
             "copy": [0.5] * 4,
+            "scaled": [3] * 4,
+            "uneven": [5],
             "kept": [rank] * 4,
             "view": [1, 1, 2, 2, 1, 1],
             "root": [1] * 4,
@@ -154,16 +159,33 @@ def test_a_failure_that_nobody_reads_still_sets_the_exit_status(jobs):
     assert "[1] bpscompress: JobError: the workers disagree on 'w'" in done.stderr
 
 
-def test_an_operator_that_fails_does_not_leave_the_others_waiting(jobs):
+def test_an_operator_that_fails_gives_the_others_an_error_and_no_result(jobs):
     def work():
         array = mx.nd.random.normal(0, 1 - 2 * bps.rank(), shape=(4,))
-        bps.allreduce_(array)
-        if bps.rank() == 1:
-            with pytest.raises(mx.MXNetError, match="scale"):
-                array.wait_to_read()
-        return bps.allreduce(mx.nd.ones(1), average=False).asscalar()
+        bps.allreduce_(array, name="w")
+        with pytest.raises(mx.MXNetError if bps.rank() else bps.JobError) as own:
+            array.wait_to_read()
+        with pytest.raises(bps.JobError, match=r"worker 1 .* could not compute 'w'"):
+            bps.barrier()
+        return str(own.value)
 
-    assert jobs.run(work) == [2, 2]
+    assert "scale" in jobs.run(work)[1]
+
+
+@pytest.mark.parametrize(("others_first", "crossed"), [(4, False), (8, True)])
+def test_automatic_names_may_differ_unless_they_sort_differently(jobs, others_first, crossed):
+    def work():
+        layers = [m.nn.Dense(3, in_units=3) for _ in range(4 + others_first * bps.rank())]
+        net = m.nn.Sequential()
+        net.add(*layers[-4:])
+        mx.random.seed(bps.rank())
+        net.initialize()
+        bps.DistributedTrainer(net.collect_params(), "sgd")._init_params()
+        assert len(set(bps.allgather_object(net(mx.nd.ones((1, 3))).asnumpy().tobytes()))) == 1
+
+    done = jobs.launch(work)
+    assert done.returncode == crossed
+    assert ("disagree on their trainers' parameters" in done.stderr) == crossed
 
 
 def test_trainers_with_different_parameters_fail_at_once(jobs):
@@ -173,4 +195,24 @@ def test_trainers_with_different_parameters_fail_at_once(jobs):
 
     done = jobs.launch(work)
     assert done.returncode == 1
-    assert "only one of them has gradient_3" in done.stderr
+    assert "only one of them has b_bias" in done.stderr
+
+
+def test_a_checkpoint_that_rank_0_alone_loads_reaches_deferred_parameters(jobs):
+    m.mlp(seed=5).save_parameters(str(jobs.cwd / "saved"))
+
+    def work():
+        net, later = m.mlp(deferred=True), m.mlp(seed=bps.rank(), deferred=True, prefix="later_")
+        if bps.rank() == 0:
+            net.load_parameters("saved")
+        for each in (net, later):
+            bps.broadcast_parameters(each.collect_params())
+        if bps.rank() == 1:
+            copy.deepcopy(later)(mx.nd.ones((1, 64))).wait_to_read()
+        bps.barrier()
+        later(mx.nd.ones((1, 64)))
+        return m.weights(net), m.weights(later).tobytes()
+
+    loaded, later = zip(*jobs.run(work), strict=True)
+    m.assert_replicas_match(loaded, m.weights(m.mlp(seed=5)), atol=0)
+    assert later[0] == later[1]

@@ -13,6 +13,7 @@ def test_the_readmes_script_trains(jobs):
     (jobs.cwd / "train.py").write_text(script)
     done = jobs.call([*RUN, "train.py"])
     assert done.returncode == 0, done.stderr
+    assert float(re.search(r"loss ([\d.]+)", done.stdout)[1]) < 0.1
     assert float(re.search(r"([\d.]+) times fewer bytes", done.stdout)[1]) > 20
 
 

@@ -66,7 +66,7 @@ def test_horovods_keywords():
 
 def test_attributes_set_after_the_trainer_was_made_still_count():
     net = m.mlp()
-    trainer = bps.DistributedTrainer(net.collect_params(), "sgd")
+    trainer = bps.DistributedTrainer(net.collect_params(), "sgd", None, 0, {"fp16": True})
     net[0].weight.byteps_compressor_values = "bfloat16"
     m.train(net, trainer, 1)
     assert bps.stats().tensors["gradient_1"].compression == "values=bfloat16"
@@ -166,18 +166,67 @@ def test_mxnets_numpy_arrays(jobs):
     assert_allclose(jobs.results(command, 1)[0], gluons_nag(3), atol=1e-6)
 
 
-def test_what_would_silently_go_wrong_warns_once():
-    net = m.mlp()
-    trainer = bps.DistributedTrainer(net.collect_params(), "sgd", NAG, 0, LOSSLESS)
-    with pytest.warns(UserWarning, match="call step") as caught:  # noqa: PT031
-        for size in (8, 4, 2):
-            m.backward(net, *m.batch(0, size=size))
-            trainer.allreduce_grads()
-            trainer.update(size)
-            m.backward(net, *m.batch(0, size=size))
-            trainer.update(size)
-    texts = [str(warning.message)[:22] for warning in caught if warning.category is UserWarning]
-    assert texts == ["update() without allre", "the batch size changed"]
+def descend(make_trainer, steps, dtype="float32", finish=None):
+    """The weight after each step, where a step is the batch size and each sample's gradient."""
+    param = mx.gluon.Parameter("w", shape=(1,), dtype=dtype)
+    param.initialize(mx.init.Zero())
+    trainer, history = make_trainer([param]), []
+    for size, gradient in steps:
+        with mx.autograd.record():
+            loss = param.data() * (size * gradient)
+        loss.backward()
+        (finish or type(trainer).step)(trainer, size)
+        history.append(param.data().asscalar())
+    return np.array(history, "f8")
+
+
+def exchange_then_update(trainer, size):
+    trainer.allreduce_grads()
+    trainer.update(size)
+
+
+def with_trainer(options):
+    return lambda params: bps.DistributedTrainer(params, "sgd", options, 0, LOSSLESS)
+
+
+def with_optimizer(options):
+    wrapped = bps.DistributedOptimizer(mx.optimizer.SGD(**options), compression_params=LOSSLESS)
+    return lambda params: mx.gluon.Trainer(params, wrapped)
+
+
+@pytest.mark.parametrize(
+    ("make", "finish", "rtol"),
+    [
+        (with_trainer, None, 1e-4),
+        (with_optimizer, None, 1e-4),
+        (with_trainer, exchange_then_update, 0.02),
+    ],
+)
+def test_a_short_batch_makes_an_ordinary_step(make, finish, rtol):
+    steps = [(128, 0.1)] * 30 + [(4, 0.1)] + [(128, 0.1)] * 3 + [(32, 0.1)] * 30
+    expected = descend(lambda params: mx.gluon.Trainer(params, "nag", NAG), steps)
+    assert_allclose(np.diff(descend(make(NAG), steps, finish=finish)), np.diff(expected), rtol)
+
+
+@pytest.mark.parametrize("make", [with_trainer, with_optimizer])
+def test_float16_under_a_loss_scale_does_not_overflow_where_gluon_does_not(make):
+    options = {"learning_rate": 0.001, "momentum": 0.9, "multi_precision": True}
+    steps = [(32768, 1)] * 2 + [(1024, 8)] * 30
+    expected = descend(lambda params: mx.gluon.Trainer(params, "nag", options), steps, "float16")
+    assert_allclose(descend(make(options), steps, "float16"), expected, 2e-3, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("half_a_step", "text"),
+    [
+        (lambda trainer, size: trainer.update(size), "update.. without allreduce_grads"),
+        (lambda trainer, size: trainer.allreduce_grads(), "stay in the momentum"),
+    ],
+)
+def test_half_a_step_warns_once(half_a_step, text):
+    with pytest.warns(UserWarning, match=text) as caught:
+        descend(with_trainer(NAG), [(8, 1)] * 4, finish=half_a_step)
+    assert [warning.category for warning in caught].count(UserWarning) == 1
 
 
 def test_a_stale_gradient_is_refused_before_anything_is_sent():

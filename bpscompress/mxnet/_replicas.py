@@ -1,0 +1,65 @@
+"""Makes parameters equal on all workers, although their shapes may be known only on some."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ..exchange.job import Job
+from . import _engine
+from ._engine import NDArray
+
+Parameter = Any
+
+
+def broadcast_arrays(job: Job, arrays: Mapping[str, NDArray], root: int, priority: int = 0) -> None:
+    work = []
+    for name, array in arrays.items():
+        form = _engine.form_of(name, array)
+        work.append((job.broadcast(name, form, root, priority), array, form))
+    _engine.run(job, work)
+
+
+def broadcast_values(job: Job, params: Mapping[str, Parameter], root: int) -> None:
+    broadcast_arrays(job, {name: param.list_data()[0] for name, param in params.items()}, root)
+    for param in params.values():
+        copy_first(param.list_data())
+
+
+def copy_first(arrays: Sequence[NDArray]) -> None:
+    """For a parameter that lives on several devices of one worker."""
+    for other in arrays[1:]:
+        arrays[0].copyto(other)
+
+
+def known_shapes(params: Mapping[str, Parameter]) -> dict[str, tuple[int, ...]]:
+    return {name: param.shape for name, param in params.items() if not param._deferred_init}
+
+
+def catch_up(
+    params: Mapping[str, Parameter], everyones_shapes: Sequence[Mapping[str, tuple[int, ...]]]
+) -> dict[str, Parameter]:
+    """Initialises what any worker has, as after a checkpoint that rank 0 alone loaded, or in a
+    branch that only others took. Returns the parameters that now have values."""
+    for shapes in everyones_shapes:
+        for name, shape in shapes.items():
+            if (param := params[name])._deferred_init:
+                param.shape = shape
+                param._finish_deferred_init()
+    return {name: params[name] for name in known_shapes(params)}
+
+
+class BroadcastOnInit:
+    """Stands in for a deferred parameter's `_init_impl`, once."""
+
+    def __init__(self, job: Job, name: str, param: Parameter, root: int) -> None:
+        self._job, self._name, self._param, self._root = job, name, param, root
+        param._init_impl = self
+
+    def __call__(self, *arguments: Any) -> None:
+        del self._param._init_impl
+        self._param._init_impl(*arguments)
+        broadcast_values(self._job, {self._name: self._param}, self._root)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the net may be used on one worker alone, so it waits for no broadcast."""
+        return partial(type(self._param)._init_impl, memo[id(self._param)])
