@@ -1,6 +1,7 @@
 """The functions on NDArrays, and how the exchange sits in MXNet's engine."""
 
 import copy
+import multiprocessing
 import time
 
 import numpy as np
@@ -67,12 +68,12 @@ def test_an_array_in_a_blocked_layout_is_exchanged_in_its_logical_order(jobs):
         mx.random.seed(0)
         x, kernel = (
             mx.nd.random.normal(shape=(2, 16, 8, 8)),
-            mx.nd.random.normal(shape=(20, 16, 3, 3)),
+            mx.nd.random.normal(shape=(32, 16, 3, 3)),
         )
-        return mx.nd.Convolution(x, kernel, kernel=(3, 3), num_filter=20, no_bias=True)
+        return mx.nd.Convolution(x, kernel, kernel=(3, 3), num_filter=32, no_bias=True)
 
     def work():
-        array = convolved() if bps.rank() else mx.nd.zeros((2, 20, 6, 6))
+        array = convolved() if bps.rank() else mx.nd.zeros((2, 32, 6, 6))
         return bps.allreduce_(array, average=False).asnumpy()
 
     m.assert_replicas_match(jobs.run(work), convolved().asnumpy(), atol=1e-4)
@@ -128,6 +129,16 @@ def test_a_gradient_is_exchanged_while_the_backward_pass_still_runs(jobs, hybrid
         return m.train(net, trainer, 1).tobytes()
 
     assert len(set(jobs.run(work))) == 1
+
+
+def test_a_fork_while_an_exchange_is_pending_does_not_deadlock(jobs):
+    def work():
+        time.sleep(bps.rank())
+        total = bps.allreduce(mx.nd.ones(1), average=False)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            return pool.apply(abs, [-1]), total.asscalar()
+
+    assert jobs.run(work) == [(1, 2)] * 2
 
 
 def test_a_failure_is_raised_by_the_next_read_and_by_every_later_call(cluster):

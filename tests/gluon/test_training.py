@@ -1,5 +1,7 @@
 """Gluon models on several workers, against one process with Gluon's own trainer."""
 
+import time
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -327,18 +329,19 @@ def test_two_trainers_with_different_rates_do_not_disturb_each_other(jobs):
 
 
 def test_a_data_loader_may_fork_while_exchanges_are_pending(jobs):
-    def run(trainer, net, rows, size, processes):
+    def run(trainer, net, rows, size, processes, delay=0):
         data = mx.gluon.data.ArrayDataset(*(column[rows] for column in m.digits()))
-        for _ in range(5):
+        for _ in range(3):
             for x, y in mx.gluon.data.DataLoader(data, size, num_workers=processes):
                 m.backward(net, x, y)
+                time.sleep(delay)  # so that the other worker forks before this one has pushed
                 trainer.step(size)
         return m.weights(net)
 
     def work():
         net = m.mlp()
         trainer = bps.DistributedTrainer(net.collect_params(), "nag", NAG)
-        return run(trainer, net, slice(bps.rank(), 128, 2), 16, 2)
+        return run(trainer, net, slice(bps.rank(), 128, 2), 16, 2, 0.3 * bps.rank())
 
     net = m.mlp()
     expected = run(mx.gluon.Trainer(net.collect_params(), "nag", NAG), net, slice(128), 32, 0)
