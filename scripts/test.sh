@@ -3,6 +3,6 @@
 set -euo pipefail
 # shellcheck source=scripts/_install.sh
 source "$(dirname "$0")/_install.sh"
-system_packages git iproute2 dataset-fashion-mnist
+system_packages iproute2 dataset-fashion-mnist
 install_extras mxnet,dev
 exec pytest --numprocesses 2 "$@"

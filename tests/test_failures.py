@@ -125,7 +125,8 @@ def test_a_live_worker_that_never_pushes_runs_into_the_timeout(cluster):
 
     roles = [cluster.scheduler(), cluster.worker(work, 0)]
     sleeper = cluster.worker(work, 1)
-    roles.append(cluster.server(BPSCOMPRESS_TIMEOUT=5))
+    roles[0].wait_for("waiting for 1 of 1 server")
+    roles.append(cluster.server(BPSCOMPRESS_TIMEOUT=3))
     assert_all_fail(roles, "BPSCOMPRESS_TIMEOUT", f"pid {sleeper.pid}) to push 'w'")
 
 
@@ -136,15 +137,17 @@ def test_a_batch_too_many_before_a_barrier_names_both_calls(cluster):
         bps.barrier()
 
     roles = [cluster.scheduler(), cluster.worker(work, 0), cluster.worker(work, 1)]
-    roles.append(cluster.server(BPSCOMPRESS_TIMEOUT=5))
+    roles[0].wait_for("waiting for 1 of 1 server")
+    roles.append(cluster.server(BPSCOMPRESS_TIMEOUT=3))
     assert_all_fail(roles, "'w' in round 3", "'barrier()'", "same number of steps")
 
 
 def test_a_missing_worker_is_named_while_waiting_and_at_the_timeout(cluster):
-    cluster.variables |= {"DMLC_NUM_WORKER": 3, "BPSCOMPRESS_TIMEOUT": 8}
-    roles = cluster.everyone(bps.barrier)
-    assert_all_fail(roles, "worker 2 did not join within 8 s")
-    assert all("waiting for worker 2 to join" in role.output for role in roles)
+    cluster.variables["DMLC_NUM_WORKER"] = 4
+    for role in cluster.everyone(bps.barrier):
+        role.wait_for("waiting for workers 2, 3 to join")
+    cluster.worker(bps.barrier, 2, BPSCOMPRESS_TIMEOUT=3)
+    assert_all_fail(cluster.roles, "worker 3 did not join within 3 s")
 
 
 def test_a_scheduler_that_is_not_there_names_the_variables(cluster):
