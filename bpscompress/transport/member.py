@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from dataclasses import asdict
 from socket import gethostname
@@ -80,14 +81,14 @@ class Member:
     def send(self, message: Control) -> None:
         sockets.send(self._socket, control.encode(message))
 
-    def read(self, ready: dict[Any, int], most: int = 1 << 30) -> list[Control]:
+    def read(self, ready: dict[Any, int]) -> list[Control]:
         """The scheduler's messages. Raises `JobError` for an abort, or if the scheduler is gone."""
         if self._socket not in ready and self._monitor not in ready:
             return []
         # The monitor is read first, so that last words are never overtaken by the disconnection.
         seen = sockets.events(self._monitor)
         messages = []
-        for frames in sockets.receive(self._socket, most):
+        for frames in sockets.receive(self._socket, most=sys.maxsize):
             message = control.decode(frames[0].bytes) or {"type": "foreign", "version": "unknown"}
             if message["type"] == "abort":
                 raise self._failed(message["reason"])
@@ -129,7 +130,7 @@ class Member:
 
     def _await_start(self) -> Control:
         while True:
-            for message in self.read(self.sockets.wait(0.25), most=1):
+            for message in self.read(self.sockets.wait(0.25)):
                 if message["type"] == "start":
                     return message
                 self._missing = message.get("missing")

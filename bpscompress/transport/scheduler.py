@@ -43,6 +43,7 @@ class Scheduler:
         """Returns when all workers have left, and raises `JobError` if the job fails."""
         try:
             self._serve()
+            self._see_off()
         except BaseException as error:
             self._deliver(self._membership.fail(f"the scheduler was stopped: {error!r}"))
             raise
@@ -111,6 +112,15 @@ class Scheduler:
             elif self._reminds and now >= next_reminder:
                 next_reminder = now + REMINDER_SECONDS
                 log.warning("waiting for %s to join", membership.missing())
+
+    def _see_off(self) -> None:
+        """Lets the others hang up first: closing resets a connection, which can lose last words."""
+        deadline = time.monotonic() + _PROBE_SECONDS
+        probe, peers = control.encode({"type": "probe"}), list(self._membership.members)
+        while peers and time.monotonic() < deadline:
+            time.sleep(0.02)
+            peers = [peer for peer in peers if sockets.send(self._socket, probe, peer)]
+            self._read()
 
     def _read(self) -> None:
         while messages := sockets.receive(self._socket):
