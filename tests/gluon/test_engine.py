@@ -142,15 +142,18 @@ def test_a_fork_while_an_exchange_is_pending_does_not_deadlock(jobs):
 
 
 def test_a_failure_is_raised_by_the_next_read_and_by_every_later_call(cluster):
+    pending = cluster.jobs.folder / "pending"
+
     def work():
         net = m.mlp()
         trainer = bps.DistributedTrainer(net.collect_params(), "sgd")
         m.train(net, trainer, 2)
         if bps.rank() == 1:
-            time.sleep(1)
+            wait_until(pending.exists)
             return
         m.backward(net, *m.share(2))
         trainer.step(16)
+        pending.touch()
         for call in (lambda: m.weights(net), bps.barrier, lambda: bps.allreduce(mx.nd.ones(1))):
             with pytest.raises(bps.JobError, match=r"^worker 1 .* left while 'gradient_\d'"):
                 call()
@@ -171,9 +174,14 @@ def test_a_failure_that_nobody_reads_still_sets_the_exit_status(jobs):
 
 
 def test_an_operator_that_fails_gives_the_others_an_error_and_no_result(jobs):
+    pending = jobs.folder / "pending"
+
     def work():
+        if bps.rank() == 1:
+            wait_until(pending.exists)
         array = mx.nd.random.normal(0, 1 - 2 * bps.rank(), shape=(4,))
         bps.allreduce_(array, name="w")
+        pending.touch()
         with pytest.raises(mx.MXNetError if bps.rank() else bps.JobError) as own:
             array.wait_to_read()
         with pytest.raises(bps.JobError, match=r"worker 1 .* could not compute 'w'"):
