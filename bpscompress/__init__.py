@@ -23,9 +23,12 @@ from ._api import (
 from ._errors import ConfigError, Error, JobError, PayloadError
 from ._lifecycle import init, is_initialized, shutdown
 from ._version import __version__
+from .compression.codec import Codec, register_codec
 from .compression.compressor import Compressor
+from .compression.conformance import check_codec
 
 __all__ = [
+    "Codec",
     "Compressor",
     "ConfigError",
     "Error",
@@ -37,6 +40,7 @@ __all__ = [
     "barrier",
     "broadcast",
     "broadcast_object",
+    "check_codec",
     "cross_rank",
     "cross_size",
     "declare",
@@ -47,6 +51,7 @@ __all__ = [
     "push_pull",
     "push_pull_async",
     "rank",
+    "register_codec",
     "shutdown",
     "size",
     "stats",

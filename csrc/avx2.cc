@@ -44,6 +44,37 @@ BPS_INLINE Shorts to_float16(Floats x) {
 
 BPS_INLINE Floats from_float16(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
 
+BPS_INLINE uint32_t largest_lane(Ints keys) {
+  __m128i x = _mm_max_epi32(_mm256_castsi256_si128((__m256i)keys),
+                            _mm256_extracti128_si256((__m256i)keys, 1));
+  x = _mm_max_epi32(x, _mm_shuffle_epi32(x, 0x4e));
+  return _mm_cvtsi128_si32(_mm_max_epi32(x, _mm_shuffle_epi32(x, 0xb1)));
+}
+
+BPS_INLINE Ints round_even(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
+
+BPS_INLINE __m256i as_bytes(const Ints* group) {
+  const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)group[0], (__m256i)group[1]),
+                                           _mm256_packs_epi32((__m256i)group[2], (__m256i)group[3]));
+  return _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+BPS_INLINE void to_bytes(const Ints* group, uint8_t* out) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), as_bytes(group));
+}
+
+BPS_INLINE void to_nibbles(const Ints* group, uint8_t* out) {
+  const __m256i low = _mm256_and_si256(as_bytes(group), _mm256_set1_epi8(15));
+  const __m256i pairs = _mm256_maddubs_epi16(low, _mm256_set1_epi16(0x1001));
+  const __m128i packed =
+      _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(out), packed);
+}
+
+BPS_INLINE Ints from_bytes(const uint8_t* in) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(in)));
+}
+
 #include "codecs.h"
 
 }  // namespace bps::avx2
@@ -54,6 +85,6 @@ BPS_INLINE Floats from_float16(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
 #pragma GCC pop_options
 #endif
 
-const bps::Kernels bps::kAvx2{bps::avx2::encode, bps::avx2::decode};
+const bps::Kernels bps::kAvx2{bps::avx2::encode, bps::avx2::decode, bps::avx2::materialize};
 
 #endif

@@ -4,16 +4,26 @@
 // clang-format off
 #include "group.h"
 #include "stream.h"
+#include "sums.h"
+#include "levels.h"
 #include "dense.h"
 #include "sparse.h"
 #include "onebit.h"
 #include "topk.h"
 #include "randomk.h"
+#include "dithering.h"
+#include "quantize.h"
 // clang-format on
 
 bool encode(const Format& format, const Input& in, Header& header, uint8_t* body, Workspace& work) {
   switch (format.codec) {
-    case Codec::onebit: return encode_onebit(format, in, header, body);
+    case Codec::onebit:
+      return format.block ? encode_onebit_blocks(format, in, body)
+                          : encode_onebit(format, in, header, body);
+    case Codec::dithering: return encode_dithering(format, in, header, body, work);
+    case Codec::quantize:
+      return level_bits(format) == 4 ? encode_quantize<4>(format, in, body, work)
+                                     : encode_quantize<8>(format, in, body, work);
     case Codec::topk: return encode_topk(format, in, header, body, work);
     case Codec::randomk: return encode_randomk(format, in, header, body, work);
     default: return encode_dense(format.values, format.n, in, header, body, work);
@@ -23,7 +33,13 @@ bool encode(const Format& format, const Input& in, Header& header, uint8_t* body
 void decode(const Format& format, const Header& header, const uint8_t* body,
             const uint32_t* indices, const Output& out, Workspace& work) {
   switch (format.codec) {
-    case Codec::onebit: return decode_onebit(format, header, body, out);
+    case Codec::onebit:
+      return format.block ? decode_onebit_blocks(format, body, out)
+                          : decode_onebit(format, header, body, out);
+    case Codec::dithering: return decode_dithering(format, header, body, out);
+    case Codec::quantize:
+      return level_bits(format) == 4 ? decode_quantize<4>(format, body, out)
+                                     : decode_quantize<8>(format, body, out);
     case Codec::topk:
     case Codec::randomk: return decode_sparse(format, header, body, indices, out, work);
     default: return decode_dense(format.values, format.n, header, body, out);

@@ -34,9 +34,7 @@ bool encode_float16(size_t n, const Input& in, Header& header, uint8_t* body, Wo
   uint32_t key = materialize(in, n, kept);
   const bool finite = key < kInfinityBits;
   if (!finite) key = largest_finite_key(kept, n);
-  float largest;
-  std::memcpy(&largest, &key, 4);
-  header.exponent = key ? std::ilogb(largest) - 14 : 0;
+  header.exponent = key ? std::ilogb(float_from(key)) - 14 : 0;
 
   const PowerOfTwo shrink(-header.exponent), restore(header.exponent);
   const bool at_the_limit = header.exponent == kMaxExponent, feedback = in.residual;

@@ -39,10 +39,18 @@ BPS_INLINE void write_vector(char* bytes, size_t v, Vector vector) {
 BPS_INLINE Ints keys_of(Floats x) { return (Ints)((Words)x & kMagnitudeBits); }
 BPS_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 
-BPS_INLINE uint32_t largest_lane(Ints keys) {
-  int32_t largest = 0;
-  for (size_t lane = 0; lane < kLanes; ++lane) largest = std::max(largest, int32_t{keys[lane]});
-  return largest;
+BPS_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+BPS_INLINE Words lane_numbers() {
+  Words numbers{};
+  for (size_t lane = 0; lane < kLanes; ++lane) numbers[lane] = uint32_t(lane);
+  return numbers;
+}
+
+// Onebit's value for x.
+BPS_INLINE Floats with_sign_of(Floats x, float magnitude) {
+  const Floats plus = Floats{} + magnitude;
+  return (Floats)choose(x < 0, (Words)-plus, (Words)plus);
 }
 
 // Rounds to nearest, ties to even, but never from a finite number to Inf.

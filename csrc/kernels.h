@@ -8,7 +8,7 @@
 namespace bps {
 
 // These numbers are stored in payloads.
-enum class Codec : uint8_t { none = 0, onebit = 1, topk = 2, randomk = 3 };
+enum class Codec : uint8_t { none, onebit, topk, randomk, dithering, quantize, user = 255 };
 enum class Type : uint8_t { float32 = 0, float16 = 1, bfloat16 = 2, float64 = 3, integer = 4 };
 
 enum class KernelSet { portable, avx2 };
@@ -17,11 +17,15 @@ enum class KernelSet { portable, avx2 };
 struct Format {
   Codec codec;
   Type values;
-  bool scaling;  // onebit
-  bool plain;    // NaN and Inf stay in their own elements, and the partition is never flagged
-  size_t n;      // elements, below 2^31; bytes for integers
-  size_t k;      // top-k and random-k
-  uint64_t key;  // random-k: stands for the seed, the name and the partition
+  bool plain;         // NaN and Inf stay in their own elements, and the partition is never flagged
+  size_t n;           // elements, below 2^31; bytes for integers
+  size_t k;           // top-k and random-k
+  uint64_t key;       // where there is chance: stands for the seed, the name and the partition
+  bool scaling;       // onebit
+  size_t block;       // elements that share a scale, at most n; 0 for a codec without blocks
+  uint32_t levels;    // dithering and quantize: how many lie above zero
+  bool natural, l2;   // dithering
+  size_t user_bytes;  // the body of a user's codec, which only `stamp` and `check` take
 };
 
 // x = (data * scale / divisor, through Nesterov momentum) + ratio * residual.
@@ -36,6 +40,7 @@ struct Input {
   // Onebit knows its scale only after its one pass, so it leaves x in `residual` and the scale
   // here. The true residual is x - (x < 0 ? -owed : owed), settled as the next round reads it.
   float* owed = nullptr;
+  uint32_t sender = 0;  // 0 for a server, else the rank plus 1: each has its own dithering noise
 };
 
 // data = decoded / divisor * scale, added to what is there if `add` is set.
@@ -47,6 +52,16 @@ struct Output {
   bool saturate = false;  // at the largest float16
 };
 
+struct Bytes {
+  const uint8_t* data;
+  size_t size;
+};
+
+struct Label {
+  uint32_t round;
+  bool finite;
+};
+
 bool supported(KernelSet set);
 size_t payload_size(const Format& format);
 
@@ -55,8 +70,16 @@ size_t payload_size(const Format& format);
 bool encode(KernelSet set, const Format& format, const Input& input, uint32_t round,
             uint8_t* payload);
 
+// As `encode`, with the payloads' float32 sum, in their order, for the input's data.
+// Takes no momentum, float64 or integers.
+bool reduce(KernelSet set, const Format& format, const Bytes* payloads, size_t count,
+            const Input& input, uint32_t round, uint8_t* result);
+
+// Writes the header for a body that was made elsewhere.
+void stamp(const Format& format, uint32_t round, bool finite, uint8_t* payload);
+
 // Throws std::invalid_argument for a payload that `decode` would refuse.
-void check(const Format& format, const uint8_t* payload, size_t size);
+Label check(const Format& format, const uint8_t* payload, size_t size);
 
 // Checks the payload before it writes anything. Returns false for a flagged one.
 bool decode(KernelSet set, const Format& format, const uint8_t* payload, size_t size,

@@ -1,43 +1,73 @@
-// One sign bit for each element, and one magnitude for the partition.
+// One sign bit for each element, and one magnitude for the partition or for each block.
 
-bool encode_onebit(const Format& format, const Input& in, Header& header, uint8_t* body) {
-  const Source source(in, in.residual);
-  // One float64 sum for each place in a group: a fixed order, which finite input cannot overflow.
-  Doubles sums[2 * kVectors] = {};
-  BPS_FOR_GROUPS(format.n, {
-    const Group x = source.take(i, count);
+// Writes the signs of elements [first, first + length), and returns their mean magnitude.
+BPS_INLINE double take_signs(const Source& source, size_t first, size_t length, uint8_t* signs) {
+  Sums sums;
+  BPS_FOR_GROUPS(length, {
+    const Group x = source.take(first + i, count);
     uint32_t negative = 0;
-    BPS_EACH(v) {
-      negative |= lane_bits(x.at[v] < 0) << v * kLanes;
-      const Floats magnitude = (Floats)keys_of(x.at[v]);
-      sums[2 * v] += widen_low(magnitude);
-      sums[2 * v + 1] += widen_high(magnitude);
-    }
-    std::memcpy(body + i / 8, &negative, (count + 7) / 8);
+    BPS_EACH(v) negative |= lane_bits(x.at[v] < 0) << v * kLanes;
+    sums.add_magnitudes(x);
+    std::memcpy(signs + i / 8, &negative, (count + 7) / 8);
   })
-  double total = 0;
-  for (size_t v = 0; v < 2 * kVectors; ++v) {
-    for (size_t lane = 0; lane < kLanes / 2; ++lane) total += sums[v][lane];
-  }
-  header.magnitude = format.scaling ? float(total / double(format.n)) : 1;
-  if (in.residual) *in.owed = header.magnitude;
-  return std::isfinite(total);
+  return sums.total() / double(length);
 }
 
-void decode_onebit(const Format& format, const Header& header, const uint8_t* body,
-                   const Output& out) {
-  const Sink sink(out);
-  const Floats magnitude = sink.rescale(Floats{} + header.magnitude);
-  Words own_bit{};
-  for (size_t lane = 0; lane < kLanes; ++lane) own_bit[lane] = 1u << lane;
-  BPS_FOR_GROUPS(format.n, {
+BPS_INLINE void put_signs(const Sink& sink, size_t first, size_t length, const uint8_t* signs,
+                          float scale) {
+  const Floats magnitude = sink.rescale(Floats{} + scale);
+  const Words own_bit = (Words{} + 1) << lane_numbers();
+  BPS_FOR_GROUPS(length, {
     uint32_t negative = 0;
-    std::memcpy(&negative, body + i / 8, (count + 7) / 8);
+    std::memcpy(&negative, signs + i / 8, (count + 7) / 8);
     Group x;
     BPS_EACH(v) {
       const Ints positive = (negative & (own_bit << v * kLanes)) == 0;
       x.at[v] = (Floats)choose(positive, (Words)magnitude, (Words)-magnitude);
     }
-    sink.put(i, count, x);
+    sink.put(first + i, count, x);
   })
+}
+
+bool encode_onebit(const Format& format, const Input& in, Header& header, uint8_t* body) {
+  const double mean = take_signs(Source(in, in.residual), 0, format.n, body);
+  header.magnitude = format.scaling ? float(mean) : 1;
+  if (in.residual) *in.owed = header.magnitude;
+  return std::isfinite(mean);
+}
+
+void decode_onebit(const Format& format, const Header& header, const uint8_t* body,
+                   const Output& out) {
+  put_signs(Sink(out), 0, format.n, body, header.magnitude);
+}
+
+// A block is still in the cache when its magnitude is known, so its residual is settled at once.
+bool encode_onebit_blocks(const Format& format, const Input& in, uint8_t* body) {
+  float* const residual = in.residual;
+  const Source source(in, residual);
+  const size_t n = format.n, block = format.block;
+  for (size_t first = 0; first < n; first += block) {
+    const size_t length = std::min(block, n - first);
+    const float scale = float(take_signs(source, first, length, body + 4));
+    if (!std::isfinite(scale)) return false;
+    std::memcpy(body, &scale, 4);
+    body += 4 + packed_size(length, 1);
+    if (!residual) continue;
+    BPS_FOR_GROUPS(length, {
+      Group x = load(residual, Type::float32, first + i, count);
+      BPS_EACH(v) x.at[v] -= with_sign_of(x.at[v], scale);
+      store(residual, Type::float32, first + i, count, x);
+    })
+  }
+  return true;
+}
+
+void decode_onebit_blocks(const Format& format, const uint8_t* body, const Output& out) {
+  const Sink sink(out);
+  const size_t n = format.n, block = format.block;
+  for (size_t first = 0; first < n; first += block) {
+    const size_t length = std::min(block, n - first);
+    put_signs(sink, first, length, body + 4, read_scale(body));
+    body += 4 + packed_size(length, 1);
+  }
 }

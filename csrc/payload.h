@@ -7,6 +7,7 @@
 #include <limits>
 #include <memory>
 
+#include "elias_fano.h"
 #include "kernels.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "payloads are little-endian");
@@ -23,7 +24,7 @@ struct Header {
   uint32_t fingerprint;  // of the format, so that other settings cannot misread the payload
   uint32_t round;
   union {
-    float magnitude;   // onebit
+    float magnitude;   // onebit without blocks, and dithering
     int32_t exponent;  // float16 values: each stands for itself times 2^exponent
   };
 };
@@ -33,6 +34,7 @@ static_assert(sizeof(Header) == 16);
 constexpr int kMinExponent = -149 - 14, kMaxExponent = 127 - 14;
 
 constexpr uint32_t kMagnitudeBits = 0x7fffffff, kInfinityBits = 0x7f800000;
+constexpr float kLargestFloat = std::numeric_limits<float>::max();
 
 constexpr size_t width(Type type) {
   switch (type) {
@@ -40,6 +42,45 @@ constexpr size_t width(Type type) {
     case Type::float32: return 4;
     case Type::integer: return 1;
     default: return 2;
+  }
+}
+
+inline float float_from(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, 4);
+  return value;
+}
+
+inline float read_scale(const uint8_t* block) {
+  float scale;
+  std::memcpy(&scale, block, 4);
+  return scale;
+}
+
+inline bool is_sparse(const Format& format) {
+  return format.codec == Codec::topk || format.codec == Codec::randomk;
+}
+
+// With the sign.
+inline unsigned level_bits(const Format& format) {
+  return format.levels ? 33 - __builtin_clz(format.levels) : 1;
+}
+
+constexpr size_t packed_size(size_t count, unsigned bits) { return (count * bits + 7) / 8; }
+
+inline size_t block_size(const Format& format, size_t length) {
+  return length ? 4 + packed_size(length, level_bits(format)) : 0;
+}
+
+inline size_t body_size(const Format& format) {
+  const size_t n = format.n, block = format.block, value = width(format.values);
+  if (block) return n / block * block_size(format, block) + block_size(format, n % block);
+  switch (format.codec) {
+    case Codec::none: return n * value;
+    case Codec::topk: return format.k * value + EliasFano(n, format.k).size();
+    case Codec::randomk: return format.k * value;
+    case Codec::user: return format.user_bytes;
+    default: return packed_size(n, level_bits(format));
   }
 }
 
@@ -61,18 +102,23 @@ class Scratch {
 };
 
 struct Workspace {
-  Scratch<float> x, values;
-  Scratch<uint32_t> indices, sample, keys;
+  Scratch<float> x, values, sum;
+  Scratch<uint32_t> indices, sample, keys, all_indices;
   Scratch<double> decoded;
 };
 
+Workspace& workspace();  // the calling thread's
+
 // `encode` fills in the body and the header's last field. `decode` takes a checked body, with
-// the positions of a sparse codec's values.
+// the positions of a sparse codec's values. `materialize` writes x to an array.
 struct Kernels {
   bool (*encode)(const Format&, const Input&, Header&, uint8_t* body, Workspace&);
   void (*decode)(const Format&, const Header&, const uint8_t* body, const uint32_t* indices,
                  const Output&, Workspace&);
+  uint32_t (*materialize)(const Input&, size_t n, float* keep);
 };
+
+const Kernels& kernels_of(KernelSet set);
 
 extern const Kernels kPortable;
 #ifdef __x86_64__

@@ -57,10 +57,34 @@ BPS_INLINE Floats from_float16(Shorts x) {
   return (Floats)(bits | (half & 0x8000) << 16);
 }
 
+BPS_INLINE uint32_t largest_lane(Ints keys) {
+  return std::max({int32_t{keys[0]}, int32_t{keys[1]}, int32_t{keys[2]}, int32_t{keys[3]}});
+}
+
+// For magnitudes below 2^22. Beside 1.5 * 2^23 a float32 has steps of 1, so the addition rounds.
+BPS_INLINE Ints round_even(Floats x) { return (Ints)(x + 0x1.8p23f) - 0x4b400000; }
+
+// These two take a group of 32.
+BPS_INLINE void to_bytes(const Ints* group, uint8_t* out) {
+  int32_t all[32];
+  std::memcpy(all, group, sizeof all);
+  for (size_t j = 0; j < 32; ++j) out[j] = uint8_t(all[j]);
+}
+
+BPS_INLINE void to_nibbles(const Ints* group, uint8_t* out) {
+  uint16_t pairs[16];
+  to_bytes(group, reinterpret_cast<uint8_t*>(pairs));
+  for (size_t j = 0; j < 16; ++j) out[j] = uint8_t((pairs[j] & 15) | (pairs[j] >> 4 & 0xf0));
+}
+
+BPS_INLINE Ints from_bytes(const uint8_t* in) {
+  return Ints{int8_t(in[0]), int8_t(in[1]), int8_t(in[2]), int8_t(in[3])};
+}
+
 #include "codecs.h"
 
 }  // namespace portable
 
-const Kernels kPortable{portable::encode, portable::decode};
+const Kernels kPortable{portable::encode, portable::decode, portable::materialize};
 
 }  // namespace bps

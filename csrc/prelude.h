@@ -2,7 +2,6 @@
 // defined here keep the baseline target, so the linker cannot hand an AVX2 copy to other code.
 #pragma once
 
-#include "elias_fano.h"
 #include "payload.h"
 #include "random.h"
 #include "select.h"

@@ -19,6 +19,17 @@ constexpr uint64_t random_below(uint64_t key, uint64_t counter, uint64_t bound) 
   return static_cast<uint64_t>(static_cast<__uint128_t>(random_bits(key, counter)) * bound >> 64);
 }
 
+// Turns 32-bit counters, one or a vector of them, into random bits: MurmurHash3's finaliser with
+// half of the key mixed in before each multiplication. SplitMix64 would not vectorise.
+template <class Counters>
+inline __attribute__((always_inline)) void scramble(Counters& x, uint64_t key) {
+  x += static_cast<uint32_t>(key);
+  x = (x ^ x >> 16) * 0x85ebca6b;
+  x += static_cast<uint32_t>(key >> 32);
+  x = (x ^ x >> 13) * 0xc2b2ae35;
+  x ^= x >> 16;
+}
+
 // Cuts the partition into k stretches, draws one position from each, and turns the whole by a
 // random offset. The stretches make the positions distinct and keep memory access in order; the
 // offset gives every position the same chance although the stretches differ in length.

@@ -52,10 +52,7 @@ class Source {
     }
     if (residual_) {
       Group e = load(residual_, Type::float32, i, count);
-      if (owing_) {
-        const Floats owed = Floats{} + owed_;
-        BPS_EACH(v) e.at[v] -= (Floats)choose(e.at[v] < 0, (Words)-owed, (Words)owed);
-      }
+      if (owing_) BPS_EACH(v) e.at[v] -= with_sign_of(e.at[v], owed_);
       BPS_EACH(v) x.at[v] += ratio_ * e.at[v];
     }
     if (count < kGroup) {

@@ -28,9 +28,11 @@ def splitmix(key, counter):
     return z ^ z >> 31
 
 
-def random_positions(n, k, seed, name, partition, round_number):
-    digest = hashlib.blake2b(f"{seed}/{partition}/{name}".encode(), digest_size=8).digest()
-    key = splitmix(int.from_bytes(digest, "little"), round_number)
+def hashed(text):
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def random_positions(n, k, key):
     offset, edges = splitmix(key, 0) * n >> 64, [j * n // k for j in range(k + 1)]
     return [
         (offset + edges[j] + (splitmix(key, j + 1) * (edges[j + 1] - edges[j]) >> 64)) % n
@@ -38,20 +40,72 @@ def random_positions(n, k, seed, name, partition, round_number):
     ]
 
 
-def through_codec(x, params, name="", partition=0, round_number=0):
-    """decode(encode(x))"""
+def chances(n, key):
+    z = np.arange(n, dtype=np.uint32) + np.uint32(key % 2**32)
+    z = (z ^ z >> 16) * np.uint32(0x85EBCA6B) + np.uint32(key >> 32)
+    z = (z ^ z >> 13) * np.uint32(0xC2B2AE35)
+    return ((z ^ z >> 16) >> 8) / 2**24
+
+
+def dithered(x, params, key):
+    k, size = params["k"], np.abs(x)
+    norm = size.max()
+    if params.get("normalize") == "l2":
+        norm = F(min(np.linalg.norm(x.astype(np.float64)), float(np.finfo(F).max)))
+    share = size / (norm or F(1))
+    if params.get("partition") == "natural":
+        ladder = np.r_[0, 2.0 ** np.arange(1 - k, 2)]
+        below = np.searchsorted(ladder, share, "right") - 1
+        rest = (share - ladder[below]) / (ladder[below + 1] - ladder[below])
+    else:
+        ladder = np.arange(k + 2, dtype=F) / F(k)
+        rest, below = np.modf(share * F(k))
+    return (
+        np.copysign(ladder[below.astype(int) + (chances(x.size, key) < rest)].astype(F), x) * norm
+    )
+
+
+def quantized(x, bits):
+    most, scale = F(2 ** (bits - 1) - 1), np.abs(x).max()
+    return np.rint(x / (scale or F(1)) * most) * (F(1) / most) * scale
+
+
+def signs(x, scaling):
+    scale = F(np.abs(x).mean(dtype=np.float64) if scaling else 1)
+    return np.where(x < 0, -scale, scale)
+
+
+def by_block(function, x, block, *arguments):
+    return np.concatenate([function(x[i : i + block], *arguments) for i in range(0, x.size, block)])
+
+
+def ternary(x):
+    """What examples/own_codec is meant to do."""
+    size = np.abs(x)
+    large = size > 0.7 * size.mean(dtype=np.float64)
+    return np.sign(x) * large * F(size[large].mean(dtype=np.float64) if large.any() else 0)
+
+
+def through_codec(x, params, name="", partition=0, round_number=0, rank=0):
+    """decode(encode(x)). A server's rank is -1."""
+    key = splitmix(hashed(f"{params.get('seed', 0)}/{partition}/{name}"), round_number)
     compressor, values = params.get("compressor", "none"), params.get("values")
     if compressor == "none":
         return through_values(x, values)
     if compressor == "onebit":
-        scale = F(np.abs(x).mean(dtype=np.float64) if params.get("scaling") else 1)
-        return np.where(x < 0, -scale, scale)
+        return by_block(signs, x, params.get("block", x.size), params.get("scaling"))
+    if compressor == "quantize":
+        return by_block(quantized, x, params.get("block", 256), params.get("bits", 8))
+    if compressor == "dithering":
+        return dithered(x, params, splitmix(key, rank + 1))
+    if compressor == "ternary":
+        return ternary(x)
     k = params["k"]
     k = max(int(Fraction(str(k)) * x.size), 1) if k < 1 else min(k, x.size)
     if compressor == "topk":
         kept = np.argsort(-np.abs(x), kind="stable")[:k]
     else:
-        kept = random_positions(x.size, k, params.get("seed", 0), name, partition, round_number)
+        kept = random_positions(x.size, k, key)
     y = np.zeros_like(x)
     y[kept] = through_values(x[kept], values)
     return y
@@ -60,8 +114,8 @@ def through_codec(x, params, name="", partition=0, round_number=0):
 class End:
     """A worker's or a server's side of one tensor."""
 
-    def __init__(self, params, size, step, name=""):
-        self.params, self.step, self.name = params, step, name
+    def __init__(self, params, size, step, name="", rank=0):
+        self.params, self.step, self.name, self.rank = params, step, name, rank
         self.m, self.e = np.zeros(size, F), np.zeros(size, F)
         self.rate, self.round = None, 0
 
@@ -74,8 +128,8 @@ class End:
         feedback = "ef" in self.params and lr != 0
         x = g + F(self.rate / lr if self.rate and lr else 1) * self.e if feedback else g
         parts = [
-            through_codec(x[start : start + self.step], self.params, self.name, i, self.round)
-            for i, start in enumerate(range(0, x.size, self.step))
+            through_codec(x[at : at + self.step], self.params, self.name, i, self.round, self.rank)
+            for i, at in enumerate(range(0, x.size, self.step))
         ]
         decoded = np.concatenate(parts)
         if feedback:
@@ -86,8 +140,9 @@ class End:
 
 class Exchange:
     def __init__(self, params, workers, size, step, name):
-        self.workers = [End(params, size, step, name) for _ in range(workers)]
-        self.server = End({k: v for k, v in params.items() if k != "momentum"}, size, step, name)
+        self.workers = [End(params, size, step, name, rank) for rank in range(workers)]
+        no_momentum = {key: value for key, value in params.items() if key != "momentum"}
+        self.server = End(no_momentum, size, step, name, -1)
         self.has_codec = params.get("compressor", "none") != "none"
 
     def push_pull(self, gradients, lr=None, average=True):
@@ -115,5 +170,14 @@ CODECS = {
     "topk-float16": {"compressor": "topk", "k": 0.1, "values": "float16"},
     "randomk": {"compressor": "randomk", "k": 0.03, "seed": 5},
     "randomk-float16": {"compressor": "randomk", "k": 0.3, "values": "float16"},
+    "onebit-blocks": {"compressor": "onebit", "scaling": True, "block": 256},
+    "onebit-odd-blocks": {"compressor": "onebit", "scaling": True, "block": 45},
+    "quantize": {"compressor": "quantize"},
+    "quantize-4": {"compressor": "quantize", "bits": 4},
+    "quantize-odd-blocks": {"compressor": "quantize", "bits": 4, "block": 77},
+    "dithering": {"compressor": "dithering", "k": 4, "seed": 3},
+    "dithering-natural": {"compressor": "dithering", "k": 3, "partition": "natural"},
+    "dithering-l2": {"compressor": "dithering", "k": 300, "normalize": "l2"},
+    "own": {"compressor": "ternary"},
 }
 STATEFUL = {"ef": "vanilla", "momentum": "nesterov", "mu": 0.9}

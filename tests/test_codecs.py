@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import math
 import os
 import platform
 from unittest import mock
@@ -204,7 +205,57 @@ def test_randomk_takes_k_distinct_positions_each_equally_often(n, k):
     assert_allclose(picks.mean(0), k / n, atol=4.5 * np.sqrt(k / n * (1 - k / n) / rounds))
 
 
-@pytest.mark.parametrize("codec", ["topk", "randomk-float16", "bfloat16"])
+@each_kernel_set
+@pytest.mark.parametrize("normalize", ["max", "l2"])
+@pytest.mark.parametrize(
+    ("partition", "k"),
+    [("linear", 2**power - 1) for power in range(1, 16)] + [("natural", k) for k in (1, 8, 127)],
+)
+def test_dithering_packs_levels_at_every_width(kernels, normalize, partition, k):
+    params = {"compressor": "dithering", "k": k, "partition": partition, "normalize": normalize}
+    for size in (5, 64, 1001):
+        x = gradient(size, k) ** 5
+        compressor = make(size, params, kernels)
+        payload = compressor.compress(x)
+        assert len(payload) == 16 + math.ceil(size * math.ceil(math.log2(2 * k + 1)) / 8)
+        assert_array_equal(compressor.decompress(payload), through_codec(x, params))
+
+
+@pytest.mark.parametrize("codec", ["dithering", "dithering-natural", "dithering-l2"])
+def test_dithering_is_unbiased_and_its_noise_is_independent(codec):
+    x, rounds = gradient(64, 0), 20_000
+    compressor = make(x.size, CODECS[codec])
+    noise = np.array([round_trip(compressor, x) for _ in range(rounds)], np.float64) - x
+    noise = noise[:, noise.std(0) > 1e-6]  # the largest element is a level itself
+    noise /= noise.std(0)
+    assert noise.shape[1] >= 60
+    limit = 5.5 / np.sqrt(rounds)
+    assert np.abs(noise.mean(0)).max() < limit
+    assert np.abs(np.triu(np.corrcoef(noise.T), 1)).max() < limit
+    assert np.abs((noise[1:] * noise[:-1]).mean(0)).max() < limit
+
+
+@each_kernel_set
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("block", [1, 3, 32, 256, 10_000, 10**12])
+def test_quantize_is_within_half_a_step_and_keeps_each_largest(kernels, bits, block):
+    x = gradient(20_011, 0) * np.exp(3 * gradient(20_011, 1))
+    params = {"compressor": "quantize", "bits": bits, "block": block}
+    y = round_trip(make(x.size, params, kernels), x)
+    for start in range(0, x.size, block):
+        ours, theirs = y[start : start + block], x[start : start + block]
+        largest = np.abs(theirs).max()
+        assert np.abs(ours).max() == largest
+        assert np.abs(ours - theirs).max() <= largest / (2**bits - 2) * 1.0001
+
+
+@each_codec
+def test_every_codec_passes_the_check_that_users_run(params):
+    settings = {key: value for key, value in params.items() if key != "compressor"}
+    bps.check_codec(params.get("compressor", "none"), ef="vanilla", **settings)
+
+
+@pytest.mark.parametrize("codec", ["topk", "randomk-float16", "bfloat16", "quantize-4"])
 def test_feedback_loses_nothing(codec):
     compressor = make(1000, CODECS[codec], ef="vanilla")
     gradients = [gradient(1000, step) for step in range(5)]
@@ -235,7 +286,9 @@ def test_a_rate_that_all_but_vanishes_does_not_make_nan_from_zeros():
     [
         (CODECS["onebit"], 31.9),
         (CODECS["topk"], 75),
+        (CODECS["topk"] | {"values": "bfloat16"}, 125),
         ({"compressor": "topk", "k": 0.001}, 690),
+        (CODECS["quantize-4"], 7.7),
         ({"compressor": "randomk", "k": 0.01}, 99),
     ],
 )

@@ -37,6 +37,28 @@ def test_all_spellings_give_one_spec(typed):
     assert str(parse_spec("w", typed)) == "topk k=1% ef=vanilla"
 
 
+@pytest.mark.parametrize(
+    ("typed", "text"),
+    [
+        (
+            {"byteps_compressor_type": "dithering", "byteps_compressor_k": "4", "fp16": True}
+            | {"byteps_dithering_partition": "1", "byteps_dithering_normalize": 1},
+            "dithering k=4 partition=natural normalize=l2",
+        ),
+        ("dithering k=4.0 partition=0 normalize=Max seed=7", "dithering k=4 seed=7"),
+        ("Quantize k=1% block=256 scaling=true seed=7", "quantize bits=8"),
+        (
+            {"compressor": "quantize", "bits": np.int64(4), "block": "64"},
+            "quantize bits=4 block=64",
+        ),
+        ("one-bit scaling=1 block=256", "onebit scaling=true block=256"),
+        ("onebit block=256", "onebit"),
+    ],
+)
+def test_each_codec_takes_its_own_keys(typed, text):
+    assert str(parse_spec("w", typed)) == text
+
+
 @pytest.mark.parametrize("params", CODECS.values(), ids=CODECS)
 def test_a_spec_reads_back_from_its_text(params):
     spec = parse_spec("w", params | STATEFUL)
@@ -86,8 +108,16 @@ def test_a_fraction_is_exact_in_decimal(parts, n):
         ({"momentum": "nesterov"}, "needs mu"),
         ({"momentum": "nesterov", "mu": 1}, "mu must be"),
         ({"momentum": 0.9}, "unknown momentum 0.9"),
-        ({"compressor": "dithering", "k": 4}, "'dithering' is not in this release"),
-        ({"compressor": "onebit", "block": 256}, "block is not in this release"),
+        ({"compressor": "dithering"}, "dithering needs k, a whole number of levels"),
+        *[({"compressor": "dithering", "k": k}, "k must be") for k in (0, 0.01, "1%", 32768)],
+        ({"compressor": "dithering", "k": 128, "partition": "natural"}, "from 1 to 127, not 128"),
+        ({"compressor": "dithering", "k": 4, "partition": "naturel"}, "did you mean 'natural'"),
+        ({"compressor": "dithering", "k": 4, "normalize": 2}, "unknown normalize 2"),
+        ({"compressor": "quantize", "bits": 2}, "bits must be 4 or 8, not 2"),
+        ({"compressor": "quantize", "block": 0}, "block must be"),
+        ({"compressor": "onebit", "block": 2.5}, "block must be"),
+        ({"compressor": "ternery"}, "did you mean 'ternary'"),
+        ({"compressor": dict}, "compressor must be a codec's name"),
     ],
 )
 def test_a_bad_setting_fails_when_declared_and_names_tensor_and_key(alone, params, message):
@@ -102,6 +132,10 @@ def test_a_bad_setting_fails_when_declared_and_names_tensor_and_key(alone, param
         ({"compressor": "onebit", "ef": "vanilla"}, 1),
         ({"compressor": "onebit", "ef": "vanilla", "scaling": True}, 0),
         ({"fp16": True}, 0),
+        ({"compressor": "quantize"}, 1),
+        ({"compressor": "dithering", "k": 4}, 0),
+        ({"compressor": "dithering", "k": 1, "ef": "vanilla"}, 1),
+        ({"compressor": "dithering", "k": 4, "normalize": "l2", "ef": "vanilla"}, 1),
     ],
 )
 def test_a_combination_that_trains_badly_warns_once(alone, params, count):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import bpscompress as bps
+from bpscompress.compression.parse import read_keys
 from jobs import TESTS
 from reference import CODECS, gradient
 
@@ -55,6 +56,33 @@ def test_bad_indices_in_the_last_partition_leave_all_of_out_untouched(byte):
     with pytest.raises(bps.PayloadError, match="indices"):
         compressor.decompress(payload, out)
     assert (out == 1).all()
+
+
+@pytest.mark.parametrize("scale", [np.nan, np.inf, -1])
+@pytest.mark.parametrize(
+    ("codec", "offset"),
+    [("onebit", 12), ("dithering", 12), ("onebit-blocks", 16 + 36), ("quantize-4", 16 + 132)],
+)
+def test_a_scale_that_no_encoder_writes_is_refused(codec, offset, scale):
+    compressor = bps.Compressor(300, **CODECS[codec])
+    payload = compressor.compress(gradient(300, 0))
+    payload[offset : offset + 4] = np.float32(scale).tobytes()
+    with pytest.raises(bps.PayloadError, match="scale is damaged"):
+        compressor.decompress(payload)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("dithering k=4", "dithering k=5"),
+        ("dithering k=4", "dithering k=4 partition=natural"),
+        ("quantize block=64", "quantize block=60"),
+    ],
+)
+def test_other_levels_or_blocks_are_refused(ours, theirs):
+    sender, receiver = (bps.Compressor(100, **read_keys("", text)) for text in (ours, theirs))
+    with pytest.raises(bps.PayloadError, match="other settings"):
+        receiver.decompress(sender.compress(gradient(100, 0)))
 
 
 @each_codec

@@ -1,8 +1,11 @@
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 def available() -> list[str]: ...
+def in_standard_mode(function: Callable[..., Any], *arguments: Any) -> Any: ...
+def uncleared(size: int) -> bytearray: ...
 
 class Kernel:
     @property
@@ -13,10 +16,16 @@ class Kernel:
         codec: str,
         values: str,
         n: int,
-        k: int,
-        key: int,
-        scaling: bool,
-        plain: bool,
+        *,
+        plain: bool = ...,
+        k: int = ...,
+        key: int = ...,
+        scaling: bool = ...,
+        block: int = ...,
+        levels: int = ...,
+        natural: bool = ...,
+        l2: bool = ...,
+        user_bytes: int = ...,
     ) -> None: ...
     def encode(
         self,
@@ -31,8 +40,20 @@ class Kernel:
         ratio: float,
         residual: NDArray[Any] | None,
         owed_bits: int,
+        sender: int,
     ) -> tuple[bool, int]: ...
-    def check(self, payload: memoryview) -> None: ...
+    def reduce(
+        self,
+        payloads: Sequence[memoryview],
+        result: memoryview,
+        round: int,
+        divisor: float,
+        ratio: float,
+        residual: NDArray[Any] | None,
+        owed_bits: int,
+    ) -> tuple[bool, int]: ...
+    def stamp(self, payload: memoryview, round: int, finite: bool) -> None: ...
+    def check(self, payload: memoryview) -> tuple[int, bool]: ...
     def decode(
         self,
         payload: memoryview,

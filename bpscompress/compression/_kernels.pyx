@@ -2,14 +2,16 @@
 """Checks buffers, drops the GIL and calls the kernels."""
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytearray cimport PyByteArray_AsString, PyByteArray_FromStringAndSize
 from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 from libcpp cimport bool
+from libcpp.vector cimport vector
 
 
 cdef extern from "payload.h" namespace "bps" nogil:
     cdef enum class Codec(uint8_t):
-        none, onebit, topk, randomk
+        none, onebit, topk, randomk, dithering, quantize, user
 
     cdef enum class Type(uint8_t):
         float32, float16, bfloat16, float64, integer
@@ -20,9 +22,18 @@ cdef extern from "payload.h" namespace "bps" nogil:
     cdef struct Format:
         Codec codec
         Type values
-        bool scaling, plain
-        size_t n, k
+        bool plain, scaling, natural, l2
+        size_t n, k, block, user_bytes
         uint64_t key
+        uint32_t levels
+
+    cdef struct Bytes:
+        const uint8_t* data
+        size_t size
+
+    cdef struct Label:
+        uint32_t round
+        bool finite
 
     cdef cppclass Input:
         const void* data
@@ -32,6 +43,7 @@ cdef extern from "payload.h" namespace "bps" nogil:
         float* momentum
         float* residual
         float* owed
+        uint32_t sender
 
     cdef cppclass Output:
         void* data
@@ -43,8 +55,20 @@ cdef extern from "payload.h" namespace "bps" nogil:
     bool supported(KernelSet)
     size_t payload_size(const Format&)
     bool encode(KernelSet, const Format&, const Input&, uint32_t, uint8_t*) except +
-    void check(const Format&, const uint8_t*, size_t) except +
+    bool reduce(KernelSet, const Format&, const Bytes*, size_t, const Input&, uint32_t,
+                uint8_t*) except +
+    void stamp(const Format&, uint32_t, bool, uint8_t*)
+    Label check(const Format&, const uint8_t*, size_t) except +
     bool decode(KernelSet, const Format&, const uint8_t*, size_t, const Output&) except +
+
+
+cdef extern from "float_mode.h" namespace "bps":
+    cdef cppclass StandardFloatMode:
+        pass
+
+
+cdef extern from "pages.h" namespace "bps" nogil:
+    void prefer_huge_pages(void*, size_t)
 
 
 cdef dict SETS = {"avx2": <int>KernelSet.avx2, "portable": <int>KernelSet.portable}
@@ -53,6 +77,9 @@ cdef dict CODECS = {
     "onebit": <int>Codec.onebit,
     "topk": <int>Codec.topk,
     "randomk": <int>Codec.randomk,
+    "dithering": <int>Codec.dithering,
+    "quantize": <int>Codec.quantize,
+    "user": <int>Codec.user,
 }
 cdef dict TYPES = {
     "float32": <int>Type.float32,
@@ -69,6 +96,22 @@ cdef size_t LONG_CALL = 16384
 def available():
     """The kernel sets that this processor can run, the best first."""
     return [name for name, number in SETS.items() if supported(<KernelSet><int>number)]
+
+
+def uncleared(Py_ssize_t size):
+    """A bytearray to be written whole. Clearing it first would cost as much as some kernels."""
+    made = PyByteArray_FromStringAndSize(NULL, size)
+    prefer_huge_pages(PyByteArray_AsString(made), size)
+    return made
+
+
+def in_standard_mode(function, *arguments):
+    """Calls `function` with denormals kept, as the kernels run."""
+    cdef StandardFloatMode* mode = new StandardFloatMode()
+    try:
+        return function(*arguments)
+    finally:
+        del mode
 
 
 cdef class Buffer:
@@ -103,29 +146,41 @@ cdef class Kernel:
     cdef Format format
     cdef readonly size_t payload_size
 
-    def __cinit__(self, str kernels, str codec, str values, size_t n, size_t k, uint64_t key,
-                  bint scaling, bint plain):
+    def __cinit__(self, str kernels, str codec, str values, size_t n, *, bint plain=False,
+                  size_t k=0, uint64_t key=0, bint scaling=False, size_t block=0,
+                  uint32_t levels=0, bint natural=False, bint l2=False, size_t user_bytes=0):
         if kernels not in available():
             raise ValueError(f"this processor cannot run the {kernels} kernels")
         if n >= 2**31 or k > n or (k > 0) != (n > 0 and codec in ("topk", "randomk")):
             raise ValueError(f"{codec} cannot keep {k} of {n} elements")
         if values in ("float64", "integer") and codec != "none":
             raise ValueError(f"{codec} cannot send {values}")
+        if codec == "quantize":
+            sound = levels in (7, 127) and (block > 0) == (n > 0)
+        elif codec == "dithering":
+            sound = 0 < levels < (128 if natural else 32768) and block == 0
+        else:
+            sound = levels == 0 and (block == 0 or codec == "onebit")
+        if not sound or block > n:
+            raise ValueError(f"{codec} cannot have {levels} levels and blocks of {block}")
         self.set = <KernelSet><int>SETS[kernels]
         self.format = Format(
-            <Codec><int>CODECS[codec], <Type><int>TYPES[values], scaling, plain, n, k, key
+            codec=<Codec><int>CODECS[codec], values=<Type><int>TYPES[values], plain=plain,
+            scaling=scaling, natural=natural, l2=l2, n=n, k=k, block=block, user_bytes=user_bytes,
+            key=key, levels=levels,
         )
         self.payload_size = payload_size(self.format)
 
     cdef Type array_type(self, str name) except *:
         cdef Type type = <Type><int>TYPES[name], values = self.format.values
         cdef bint exact = values == Type.float64 or values == Type.integer
-        if type == Type.bfloat16 or ((exact or type == Type.integer) and type != values):
+        if (type == Type.bfloat16 or ((exact or type == Type.integer) and type != values)
+                or self.format.codec == Codec.user):
             raise TypeError(f"this kernel cannot take {name}")
         return type
 
     def encode(self, data, str type, payload, uint32_t round, double scale, double divisor,
-               float mu, momentum, float ratio, residual, uint32_t owed_bits):
+               float mu, momentum, float ratio, residual, uint32_t owed_bits, uint32_t sender):
         """Returns whether x was finite, and what is now owed to the residual.
 
         That crosses as a float32's bits: out here a conversion might flush a denormal.
@@ -140,7 +195,7 @@ cdef class Kernel:
         cdef Buffer x = borrow(data, PyBUF_SIMPLE, n * width(source.type))
         cdef Buffer out = borrow(payload, PyBUF_WRITABLE, self.payload_size)
         source.data, source.scale, source.divisor = x.view.buf, scale, divisor
-        source.mu, source.ratio, source.owed = mu, ratio, &owed
+        source.mu, source.ratio, source.owed, source.sender = mu, ratio, &owed, sender
         if momentum is not None:
             m = borrow_state(momentum, n)
             source.momentum = <float*>m.view.buf
@@ -155,11 +210,48 @@ cdef class Kernel:
         memcpy(&owed_bits, &owed, 4)
         return finite, owed_bits
 
+    def reduce(self, payloads, result, uint32_t round, double divisor, float ratio, residual,
+               uint32_t owed_bits):
+        """As `encode`, for the sum of the payloads. Raises ValueError for a damaged one."""
+        cdef float owed
+        memcpy(&owed, &owed_bits, 4)
+        cdef Input source
+        cdef Buffer p, e
+        cdef bool finite
+        cdef vector[Bytes] terms
+        source.type = self.array_type("float32")
+        source.divisor, source.ratio, source.owed = divisor, ratio, &owed
+        cdef list held = [borrow(payload, PyBUF_SIMPLE, -1) for payload in payloads]
+        if not held:
+            raise TypeError("there is nothing to sum")
+        for p in held:
+            terms.push_back(Bytes(<uint8_t*>p.view.buf, p.view.len))
+        cdef Buffer out = borrow(result, PyBUF_WRITABLE, self.payload_size)
+        cdef uint8_t* target = <uint8_t*>out.view.buf
+        if residual is not None:
+            e = borrow_state(residual, self.format.n)
+            source.residual = <float*>e.view.buf
+        if self.format.n * terms.size() < LONG_CALL:
+            finite = reduce(self.set, self.format, &terms[0], terms.size(), source, round, target)
+        else:
+            with nogil:
+                finite = reduce(
+                    self.set, self.format, &terms[0], terms.size(), source, round, target
+                )
+        memcpy(&owed_bits, &owed, 4)
+        return finite, owed_bits
+
+    def stamp(self, payload, uint32_t round, bint finite):
+        cdef Buffer p = borrow(payload, PyBUF_WRITABLE, self.payload_size)
+        stamp(self.format, round, finite, <uint8_t*>p.view.buf)
+
     def check(self, payload):
-        """Raises ValueError for a payload that `decode` would refuse."""
+        """Returns its round, and False if it is flagged. Raises ValueError where `decode` would."""
         cdef Buffer p = borrow(payload, PyBUF_SIMPLE, -1)
+        cdef Label label
         with nogil:
-            check(self.format, <uint8_t*>p.view.buf, p.view.len)
+            label = check(self.format, <uint8_t*>p.view.buf, p.view.len)
+        return label.round, label.finite
 
     def decode(self, payload, data, str type, double divisor, double scale, bint add,
                bint saturate):

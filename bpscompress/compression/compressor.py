@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .._errors import ConfigError, PayloadError
 from .._settings import MAX_PARTITION_BYTES, PARTITION_BYTES, read_compute
+from . import _kernels
 from .parse import parse_spec
 from .partition import Array, Layout, Partition, check_dtype, checked_rate, choose_kernels
 from .spec import warn
@@ -61,7 +62,7 @@ class Compressor:
                 f"{_NAME}: x must hold {self._size} {self._dtype}, not {array.size} {array.dtype}"
             )
         flat = np.ascontiguousarray(array, self._dtype).reshape(-1)
-        payload = bytearray(self._offsets[-1])
+        payload = _kernels.uncleared(self._offsets[-1])
         self._each(
             memoryview(payload), lambda part, piece: part.encode(flat[part.span], piece, rate)
         )

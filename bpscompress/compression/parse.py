@@ -2,12 +2,13 @@
 
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from decimal import Context, Decimal, InvalidOperation
 from typing import Any
 
 from .._errors import ConfigError, suggest
-from .spec import Spec
+from .codec import BUILT_IN, codec_names, find_codec, plain_spelling
+from .spec import QUANTIZE_BLOCK, SPARSE, Spec
 
 ATTRIBUTES = {
     "byteps_compressor_type": "compressor",
@@ -25,8 +26,8 @@ ATTRIBUTES = {
     "byteps_compressor_values": "values",
 }
 _KEYS = (*dict.fromkeys(ATTRIBUTES.values()), "fp16")
-_COMPRESSORS = ("none", "onebit", "topk", "randomk")
-_NOT_IN_THIS_RELEASE = ("dithering", "quantize")
+# Natural levels end at the smallest normal float32, and linear ones at 16 bits.
+_MOST_NATURAL_LEVELS, _MOST_LINEAR_LEVELS = 127, 32767
 _VALUES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0", "none")
 _DECIMALS = Context(prec=60)  # not the thread's own, which the program may have changed
@@ -78,27 +79,36 @@ def wants_momentum(name: str, params: Params) -> bool:
 
 
 def parse_spec(name: str, params: Params) -> Spec:
-    keys = read_keys(name, params)
-    given = _Values(name, keys)
-    if _word(keys.get("compressor", "")) in _NOT_IN_THIS_RELEASE:
-        raise ConfigError(
-            f"{name}: compressor {keys['compressor']!r} is not in this release; "
-            + suggest("", _COMPRESSORS)
+    given = _Values(name, read_keys(name, params))
+    compressor = given.compressor()
+    own: dict[str, Any] = {}
+    if compressor in ("none", *SPARSE):
+        own["values"] = given.choice("values", ("float32", "float16", "bfloat16"), _VALUES)
+    if compressor in SPARSE:
+        own["k"] = given.k(compressor)
+    elif compressor == "onebit":
+        block = given.block()
+        if given.switch("scaling"):  # without it there is no scale for a block to share
+            own |= {"scaling": True, "block": block}
+    elif compressor == "quantize":
+        own["bits"] = given.whole("bits", "4 or 8", (4, 8)) or 8
+        own["block"] = given.block() or QUANTIZE_BLOCK
+    elif compressor == "dithering":
+        # BytePS's attributes give these two as numbers.
+        partition = given.choice(
+            "partition", ("linear", "natural"), {"0": "linear", "1": "natural"}
         )
-    compressor = given.choice("compressor", _COMPRESSORS) or "none"
-    if compressor == "onebit" and "block" in keys:
-        raise ConfigError(f"{name}: block is not in this release; onebit has a scale per partition")
-    values = None
-    if compressor != "onebit":
-        values = given.choice("values", ("float32", "float16", "bfloat16"), _VALUES)
+        own["natural"] = partition == "natural"
+        own["l2"] = given.choice("normalize", ("max", "l2"), {"0": "max", "1": "l2"}) == "l2"
+        own["levels"] = given.levels(own["natural"])
+    if compressor in ("randomk", "dithering") or compressor not in BUILT_IN:
+        own["seed"] = given.whole("seed", "a whole number") or 0
+    lossy = compressor != "none" or own["values"] is not None
     return Spec(
         compressor=compressor,
-        k=given.k(compressor) if compressor in ("topk", "randomk") else None,
-        scaling=compressor == "onebit" and given.switch("scaling"),
-        values=values,
-        ef=given.switch("ef", "vanilla") and (compressor != "none" or values is not None),
+        ef=given.switch("ef", "vanilla") and lossy,
         mu=given.mu() if given.switch("momentum", "nesterov") else None,
-        seed=given.seed() if compressor == "randomk" else 0,
+        **own,
     )
 
 
@@ -113,8 +123,7 @@ def _split(text: str) -> list[tuple[str, str]]:
 
 
 def _word(value: Any) -> str:
-    name = value.__name__ if isinstance(value, type) else str(value)
-    return re.sub(r"(?<=[a-z])[-_ ]", "", name.strip().lower())
+    return plain_spelling(value.__name__ if isinstance(value, type) else str(value))
 
 
 def _suggest_key(key: str) -> str:
@@ -189,10 +198,34 @@ class _Values:
             raise self._bad("mu", expected)
         return float(number)
 
-    def seed(self) -> int:
-        if "seed" not in self._keys:
-            return 0
-        number = self._number("seed", "a whole number")
-        if number != int(number):
-            raise self._bad("seed", "a whole number")
+    def whole(self, key: str, expected: str, allowed: Container[int] | None = None) -> int | None:
+        if key not in self._keys:
+            return None
+        number = self._number(key, expected)
+        if number != int(number) or (allowed is not None and int(number) not in allowed):
+            raise self._bad(key, expected)
         return int(number)
+
+    def block(self) -> int | None:
+        return self.whole("block", "a whole number of elements, from 1", range(1, 2**63))
+
+    def levels(self, natural: bool) -> int:
+        most = _MOST_NATURAL_LEVELS if natural else _MOST_LINEAR_LEVELS
+        expected = f"a whole number of levels, from 1 to {most}"
+        if (levels := self.whole("k", expected, range(1, most + 1))) is None:
+            raise ConfigError(f"{self._name}: dithering needs k, {expected}")
+        return levels
+
+    def compressor(self) -> str:
+        typed = self._keys.get("compressor", "none")
+        if _word(typed) in BUILT_IN:
+            return _word(typed)
+        if not isinstance(typed, str):
+            raise self._bad("compressor", "a codec's name")
+        try:
+            found = find_codec(typed)
+        except ConfigError as error:
+            raise ConfigError(f"{self._name}: {error}") from error
+        if found is None:
+            raise self._unknown("compressor", tuple(codec_names()))
+        return found[0]

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,12 @@ from numpy.typing import NDArray
 
 from .._errors import ConfigError, PayloadError
 from . import _kernels
-from .spec import PLAIN, Spec
+from .codec import BUILT_IN, find_codec, plain_spelling
+from .spec import PLAIN, SPARSE, Spec
+from .user_kernel import UserKernel
 
 Array = NDArray[Any]
 
-HEADER_BYTES = 16
 _FLOATS = {2: "float16", 4: "float32", 8: "float64"}
 _LARGEST_RATIO = float(np.finfo(np.float32).max)
 
@@ -81,55 +83,68 @@ class State:
     def restart(self) -> None:
         self.momentum, self.residual, self.owed = None, None, 0
 
+    def advance(self, lr: float | None, finite: bool) -> None:
+        self.round += 1
+        self.rate = lr or self.rate
+        if not finite:
+            self.restart()
+
 
 class Partition:
     def __init__(
-        self, layout: Layout, index: int, kernels: str, state: State | None = None
+        self,
+        layout: Layout,
+        index: int,
+        kernels: str,
+        rank: int | None = 0,
+        state: State | None = None,
     ) -> None:
-        spec, dtype = layout.spec, layout.dtype
+        """A server has no `rank`."""
         self.span = layout.span(index)
-        self.size = n = self.span.stop - self.span.start
-        self.nbytes: int = n * dtype.itemsize
+        self.size = self.span.stop - self.span.start
+        self.nbytes: int = self.size * layout.dtype.itemsize
         self.state = state or State()
-        self._name, self._spec = layout.name, spec
-
-        if dtype.kind != "f":
-            values, n = "integer", self.nbytes
-        elif spec.compressor == "onebit":
-            values = "float32"
-        else:
-            widest = 8 if spec.compressor == "none" else 4
-            values = spec.values or _FLOATS[min(dtype.itemsize, widest)]
-        self.sum_dtype = np.dtype("float64" if values == "float64" else "float32")
-        key = 0
-        if spec.compressor == "randomk":
-            identity = f"{spec.seed}/{index}/{layout.name}".encode(errors="backslashreplace")
-            key = int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), "little")
-        self._kernel = _kernels.Kernel(
-            kernels, spec.compressor, values, n, spec.kept(n), key, spec.scaling, spec == PLAIN
-        )
+        self._name, self._spec = layout.name, layout.spec
+        self._sender = 0 if rank is None else rank + 1
+        self._values = _values_of(layout)
+        n = self.nbytes if self._values == "integer" else self.size
+        self._kernel = _make_kernel(layout, index, n, kernels)
         self.payload_size = self._kernel.payload_size
 
     def encode(
-        self,
-        x: Array,
-        payload: memoryview,
-        lr: float | None,
-        *,
-        scale: float = 1.0,
-        divisor: float = 1.0,
-        with_momentum: bool = True,
+        self, x: Array, payload: memoryview, lr: float | None, *, scale: float = 1.0
     ) -> None:
-        """Runs one round on the partition's contiguous elements, and fills `payload`."""
-        spec, state = self._spec, self.state
-        if with_momentum and spec.mu is not None and state.momentum is None:
-            state.momentum = np.zeros(self.size, np.float32)
-        # A round at a rate of 0 moves no weight, so what it took from the residual would be lost.
-        feedback = spec.ef and lr != 0
-        if feedback and state.residual is None:
-            state.residual = np.zeros(self.size, np.float32)
-        ratio = min(state.rate / lr, _LARGEST_RATIO) if state.rate and lr else 1.0
+        """Runs a worker's round on the partition's contiguous elements, and fills `payload`."""
+        if self._spec.mu is not None and self.state.momentum is None:
+            self.state.momentum = np.zeros(self.size, np.float32)
+        self._encode(x, payload, lr, scale, 1.0)
 
+    def reduce(
+        self, payloads: Sequence[memoryview], result: memoryview, lr: float | None, divisor: float
+    ) -> None:
+        """Runs a server's round on the payloads' floats, summed in this order."""
+        # A flagged payload decodes to NaN, which flags the result and restarts the residual.
+        if self._values == "float64" or isinstance(self._kernel, UserKernel):
+            total = np.empty(self.size, self._values)
+            for rank, payload in enumerate(payloads):
+                self.decode(payload, total, add=rank > 0)
+            self._encode(total, result, lr, 1.0, divisor)
+            return
+        state = self.state
+        ratio, residual = self._feedback(lr)
+        try:
+            finite, state.owed = self._kernel.reduce(
+                payloads, result, state.round % 2**32, divisor, ratio, residual, state.owed
+            )
+        except ValueError as problem:
+            raise self._refusal(problem) from None
+        state.advance(lr, finite)
+
+    def _encode(
+        self, x: Array, payload: memoryview, lr: float | None, scale: float, divisor: float
+    ) -> None:
+        state = self.state
+        ratio, residual = self._feedback(lr)
         finite, state.owed = self._kernel.encode(
             x,
             _type_of(x),
@@ -137,16 +152,24 @@ class Partition:
             state.round % 2**32,
             scale,
             divisor,
-            spec.mu or 0.0,
+            self._spec.mu or 0.0,
             state.momentum,
             ratio,
-            state.residual if feedback else None,
+            residual,
             state.owed,
+            self._sender,
         )
-        state.round += 1
-        state.rate = lr or state.rate
-        if not finite:
-            state.restart()
+        state.advance(lr, finite)
+
+    def _feedback(self, lr: float | None) -> tuple[float, Array | None]:
+        """This round's residual, and its factor."""
+        state = self.state
+        # A round at a rate of 0 moves no weight, so what it took from the residual would be lost.
+        if not self._spec.ef or lr == 0:
+            return 1.0, None
+        if state.residual is None:
+            state.residual = np.zeros(self.size, np.float32)
+        return min(state.rate / lr, _LARGEST_RATIO) if state.rate and lr else 1.0, state.residual
 
     def check(self, payload: memoryview) -> None:
         try:
@@ -169,7 +192,7 @@ class Partition:
         try:
             return self._kernel.decode(payload, out, _type_of(out), divisor, scale, add, saturate)
         except ValueError as problem:
-            raise self._refusal(problem) from None
+            raise self._refusal(problem) from problem.__cause__
 
     def _refusal(self, problem: ValueError) -> PayloadError:
         return PayloadError(f"{self._name or 'Compressor'}: cannot decode the payload: {problem}")
@@ -177,3 +200,43 @@ class Partition:
 
 def _type_of(array: Array) -> str:
     return _FLOATS[array.itemsize] if array.dtype.kind == "f" else "integer"
+
+
+def _values_of(layout: Layout) -> str:
+    spec, dtype = layout.spec, layout.dtype
+    if dtype.kind != "f":
+        return "integer"
+    if spec.compressor == "none":
+        return spec.values or _FLOATS[dtype.itemsize]
+    if spec.compressor in SPARSE:
+        return spec.values or _FLOATS[min(dtype.itemsize, 4)]
+    return "float32"
+
+
+def _make_kernel(layout: Layout, index: int, n: int, kernels: str) -> _kernels.Kernel | UserKernel:
+    spec = layout.spec
+    identity = f"{spec.seed}/{index}/{layout.name}"
+    if spec.compressor not in BUILT_IN:
+        found = find_codec(spec.compressor)
+        assert found is not None  # the parser saw to that
+        key = _key(f"{plain_spelling(spec.compressor)}/{identity}")
+        return UserKernel(kernels, *found, n, key)
+    return _kernels.Kernel(
+        kernels,
+        spec.compressor,
+        _values_of(layout),
+        n,
+        plain=spec == PLAIN,
+        k=spec.kept(n),
+        key=_key(identity) if spec.compressor in ("randomk", "dithering") else 0,
+        scaling=spec.scaling,
+        block=min(spec.block or 0, n),
+        levels=2 ** (spec.bits - 1) - 1 if spec.bits else spec.levels or 0,
+        natural=spec.natural,
+        l2=spec.l2,
+    )
+
+
+def _key(identity: str) -> int:
+    digest = hashlib.blake2b(identity.encode(errors="backslashreplace"), digest_size=8).digest()
+    return int.from_bytes(digest, "little")

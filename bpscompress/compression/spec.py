@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+SPARSE = ("topk", "randomk")
+QUANTIZE_BLOCK = 256
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -17,13 +20,23 @@ class Spec:
     ef: bool = False
     mu: float | None = None  # None without momentum
     seed: int = 0
+    levels: int | None = None  # dithering's k
+    natural: bool = False
+    l2: bool = False
+    bits: int | None = None
+    block: int | None = None  # None where the partition has one scale
 
     def __str__(self) -> str:
         """The form that people read, and that `parse_spec` reads back."""
         words = [
             "" if self.compressor == "none" and self.values else self.compressor,
             self.k and f"k={self.k}",
+            self.levels and f"k={self.levels}",
+            self.natural and "partition=natural",
+            self.l2 and "normalize=l2",
             self.scaling and "scaling=true",
+            self.bits and f"bits={self.bits}",
+            self.block != (QUANTIZE_BLOCK if self.bits else None) and f"block={self.block}",
             self.values and f"values={self.values}",
             self.ef and "ef=vanilla",
             self.mu is not None and f"momentum=nesterov mu={self.mu!r}",
@@ -60,7 +73,12 @@ class Spec:
                 "onebit with error feedback needs scaling=True: a magnitude of 1 swamps the "
                 "residual, and training suffers"
             )
-        if self.compressor != "none" and not self.ef and self.k != "100%":
+        if self.levels and self.ef and (self.l2 or self.levels == 1):
+            return (
+                "dithering with one level or normalize='l2' adds more noise than error feedback "
+                "can take back, and training suffers; leave ef off, or use quantize"
+            )
+        if self.compressor in ("onebit", "quantize", *SPARSE) and not self.ef and self.k != "100%":
             return (
                 f"{self.compressor} without error feedback drops part of every gradient for "
                 "good, and training suffers; set ef='vanilla'"

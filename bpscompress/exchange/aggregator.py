@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from .._errors import JobError
+from .._errors import ConfigError, JobError
 from .._log import listed
+from ..compression.codec import ENTRY_POINTS
 from ..compression.partition import Partition
 from ..compression.spec import PLAIN
 from . import reductions, wire
@@ -131,7 +132,15 @@ class Aggregator:
                 return partition
             if made_for.layout.spec != PLAIN:  # workers see to it that the partitions still fit
                 state = partition.state
-        partition = Partition(signature.layout, key[1], self._kernels, state)
+        try:
+            layout = signature.layout
+        except ConfigError as error:  # all else in a spec has passed the same parser on a worker
+            raise JobError(
+                f"a server cannot use the workers' codec: {error}. Install the codec on each "
+                f"server's host, with an entry point in {ENTRY_POINTS!r}; register_codec reaches "
+                "only its own process"
+            ) from None
+        partition = Partition(layout, key[1], self._kernels, None, state)
         self._partitions[key] = signature, partition
         return partition
 

@@ -78,7 +78,8 @@ class Catalog:
             average,
         )
         layout = signature.layout
-        partitions = [Partition(layout, index, self.kernels) for index in range(layout.count)]
+        rank = self._settings.place.rank
+        partitions = [Partition(layout, i, self.kernels, rank) for i in range(layout.count)]
         if old and self.spec(name) != PLAIN:
             was = old.signature.layout
             if (was.size, was.step, was.spec) != (layout.size, layout.step, layout.spec):

@@ -1,6 +1,5 @@
 """A server's arithmetic: one partition's payloads in rank order, and one result entry out."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,17 +8,6 @@ import numpy as np
 from ..compression.partition import Array, Partition
 from . import wire
 from .signature import Signature
-
-_scratch = threading.local()
-
-
-def _room(size: int, dtype: np.dtype[Any]) -> Array:
-    """Kept between calls, since fresh pages would cost more than the sum."""
-    needed = size * dtype.itemsize
-    if len(getattr(_scratch, "bytes", ())) <= needed:
-        _scratch.bytes = np.empty(needed + 1, np.uint8)
-    room: Array = _scratch.bytes[:needed].view(dtype)
-    return room
 
 
 def server_divides(signature: Signature) -> bool:
@@ -41,11 +29,7 @@ def add_up(
         total, fits = _add_integers(partition, payloads, dtype, divisor)
         partition.encode(total, result, None)
         return 0 if fits else wire.OVERFLOW
-    total = _room(partition.size, partition.sum_dtype)
-    # A flagged payload decodes to NaN, which flags the result and restarts the residual.
-    for rank, payload in enumerate(payloads):
-        partition.decode(payload, total, add=rank > 0)
-    partition.encode(total, result, rate, divisor=divisor, with_momentum=False)
+    partition.reduce(payloads, result, rate, divisor)
     return 0
 
 

@@ -1,0 +1,95 @@
+"""Users' own codecs: their base class, and finding one by its name."""
+
+import re
+from abc import ABC, abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import ConfigError
+
+BUILT_IN = ("none", "onebit", "topk", "randomk", "dithering", "quantize")
+ENTRY_POINTS = "bpscompress.codecs"
+
+
+class Codec(ABC):
+    """Turns one partition into bytes, and back.
+
+    Momentum, error feedback, other float types and NaN are dealt with around it, so it sees only
+    finite float32. One instance serves all partitions, on several threads: keep no state in it.
+    `key` is a whole number below 2**64 that both ends share, and is new for each tensor, partition
+    and round.
+    """
+
+    @abstractmethod
+    def payload_size(self, n: int) -> int:
+        """The bytes for a partition of `n` elements, where `n` is at least 1."""
+
+    @abstractmethod
+    def encode(self, x: NDArray[np.float32], out: NDArray[np.uint8], key: int) -> None:
+        """Writes the flat, read-only `x` into `out`, which holds `payload_size(x.size)` zeros."""
+
+    @abstractmethod
+    def decode(self, payload: NDArray[np.uint8], out: NDArray[np.float32], key: int) -> None:
+        """Writes what the read-only `payload` stands for into `out`, which holds zeros."""
+
+
+Codec.__module__ = "bpscompress"
+
+_known: dict[str, tuple[str, Codec]] = {}  # by plain spelling: the name as given, and the codec
+
+
+def plain_spelling(name: str) -> str:
+    return re.sub(r"(?<=[a-z])[-_ ]", "", name.strip().lower())
+
+
+def register_codec(name: str, codec: type[Codec] | Codec) -> None:
+    """Makes `compressor=name` mean this codec, in this process.
+
+    Servers are processes of their own, and find a codec by its entry point instead.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", name, re.ASCII):
+        raise ConfigError(
+            f"a codec's name starts with a letter, and goes on with letters, digits, '_', '-' "
+            f"or '.'; {name!r} does not"
+        )
+    if plain_spelling(name) in BUILT_IN:
+        raise ConfigError(f"{name!r} is a built-in codec; choose another name")
+    if isinstance(codec, type) and issubclass(codec, Codec):
+        try:
+            codec = codec()
+        except TypeError as error:
+            raise ConfigError(f"codec {name!r} cannot be made: {error}") from error
+    if not isinstance(codec, Codec):
+        raise ConfigError(
+            f"codec {name!r} must be a subclass of bpscompress.Codec, or an instance of one, "
+            f"not {codec!r}"
+        )
+    _known[plain_spelling(name)] = name, codec
+
+
+def find_codec(name: str) -> tuple[str, Codec] | None:
+    """A name may come from a peer, so it is only ever compared with what this host has."""
+    wanted = plain_spelling(name)
+    if wanted not in _known:
+        from importlib.metadata import entry_points  # slow to import, and seldom needed
+
+        for entry in entry_points(group=ENTRY_POINTS):
+            if plain_spelling(entry.name) == wanted:
+                try:
+                    loaded = entry.load()
+                except Exception as error:
+                    raise ConfigError(
+                        f"codec {entry.name!r} is installed, but {entry.value} fails to load: "
+                        f"{error!r}"
+                    ) from error
+                register_codec(entry.name, loaded)
+                break
+    return _known.get(wanted)
+
+
+def codec_names() -> list[str]:
+    from importlib.metadata import entry_points
+
+    own = {name for name, _ in _known.values()} | entry_points(group=ENTRY_POINTS).names
+    return [*BUILT_IN, *sorted(own)]

@@ -1,0 +1,117 @@
+"""What every codec must do, as a check that users can run on their own."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from .._errors import Error, PayloadError
+from .compressor import Compressor
+from .parse import parse_spec
+from .partition import Array
+
+_SIZES = (1, 2, 7, 33, 257, 4099)
+_FEEDBACK_ROUNDS = 400
+
+
+def check_codec(name: str, **params: Any) -> None:
+    """Runs the conformance tests on a codec, and raises `Error` for the first that it fails.
+
+    With `ef="vanilla"` they include that its residual stays bounded.
+    """
+    params = {**params, "compressor": name}
+    spec = parse_spec("check_codec", params)
+    stateless = {**params, "ef": None, "momentum": None}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*training suffers")
+        for size in _SIZES:
+            for kind, x in _inputs(size):
+                _try(name, f"{kind} of size {size}", _check_round_trip, stateless, x)
+        _try(name, "several threads", _check_threads, stateless)
+        _try(name, "damaged payloads", _check_damage, stateless)
+        if spec.ef:
+            _try(name, "error feedback", _check_feedback, {**params, "momentum": None})
+
+
+def _try(name: str, case: str, check: Callable[..., str | None], *arguments: Any) -> None:
+    try:
+        problem = check(*arguments)
+    except Error as error:
+        raise Error(f"codec {name!r} fails on {case}: {error}") from error
+    if problem:
+        raise Error(f"codec {name!r} fails on {case}: {problem}")
+
+
+def _normal(size: int, seed: int = 0) -> Array:
+    return np.random.default_rng(seed).standard_normal(size, np.float32)
+
+
+def _inputs(size: int) -> Iterator[tuple[str, Array]]:
+    x, limits = _normal(size), np.finfo(np.float32)
+    yield "normal numbers", x
+    yield "zeros", np.zeros_like(x)
+    yield "equal negative numbers", np.full_like(x, -3)
+    yield "mostly zeros", np.where(x > 2, x, 0)
+    yield "denormal numbers", x * np.float32(1e-42)
+    yield "the largest float32", np.copysign(limits.max, x)
+
+
+def _check_round_trip(params: dict[str, Any], x: Array) -> str | None:
+    sender, twin, receiver = (Compressor(x.size, **params) for _ in range(3))
+    payloads = [sender.compress(x), sender.compress(-x)]
+    if payloads[0] != twin.compress(x):
+        return "the same input and key gave two payloads. Draw any randomness from the key"
+    forwards = [receiver.decompress(payload) for payload in payloads]
+    backwards = [receiver.decompress(payload) for payload in reversed(payloads)]
+    if not np.isfinite(forwards).all():
+        return "finite input came back as NaN or Inf"
+    if not np.array_equal(forwards, backwards[::-1]):
+        return "one payload decoded in two ways, so replicas would drift. Keep no state"
+    return None
+
+
+def _check_threads(params: dict[str, Any]) -> str | None:
+    def round_trip(seed: int) -> bytes:
+        compressor = Compressor(100_000, **params)
+        return compressor.decompress(compressor.compress(_normal(100_000, seed))).tobytes()
+
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(round_trip, range(16)))
+    if together != [round_trip(seed) for seed in range(16)]:
+        return "calls at the same time disturb each other. Keep no state, and no shared buffer"
+    return None
+
+
+def _check_damage(params: dict[str, Any]) -> str | None:
+    compressor, random = Compressor(333, **params), np.random.default_rng(0)
+    for _ in range(100):
+        payload = np.frombuffer(compressor.compress(_normal(333)), np.uint8)
+        payload[random.integers(payload.size, size=3)] = random.integers(256, size=3)
+        out = np.full(333, 7, np.float32)
+        try:
+            with np.errstate(all="ignore"):
+                compressor.decompress(payload, out)
+        except PayloadError:
+            if (out != 7).any():
+                return "a payload was refused after part of it was written"
+    return None
+
+
+def _check_feedback(params: dict[str, Any]) -> str | None:
+    """What is still owed may grow for a while, as under a sparse codec, but not without bound."""
+    compressor, owed = Compressor(1000, **params), np.zeros(1000)
+    handed_in = 0.0
+    for step in range(_FEEDBACK_ROUNDS):
+        gradient = _normal(1000) + _normal(1000, step + 1) / 4
+        owed += gradient - compressor.decompress(compressor.compress(gradient))
+        handed_in += float(np.linalg.norm(gradient))
+        if not np.isfinite(owed).all():
+            break
+    if not np.linalg.norm(owed) < 0.9 * handed_in:
+        return (
+            f"in {_FEEDBACK_ROUNDS} rounds the residual kept nearly all that was handed in, or "
+            "more. decode(encode(x)) must be nearer to x than zero is"
+        )
+    return None

@@ -1,0 +1,78 @@
+"""A server's round on partitions of many stretches, against the NumPy reference."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import bpscompress as bps
+from bpscompress.compression import _kernels
+from bpscompress.compression.parse import parse_spec
+from bpscompress.compression.partition import Layout, Partition
+from reference import CODECS, Exchange, gradient
+
+SIZE, WORKERS = 20_011, 3
+LONG_BLOCKS = {"long-blocks": {"compressor": "quantize", "bits": 4, "block": 9001}}
+each_codec = pytest.mark.parametrize(
+    "params", (CODECS | LONG_BLOCKS).values(), ids=CODECS | LONG_BLOCKS
+)
+
+
+class Ends:
+    def __init__(self, params, kernels):
+        layout = Layout("w", parse_spec("w", params), np.dtype("float32"), SIZE, 4 * SIZE)
+        self.workers = [Partition(layout, 0, kernels, rank) for rank in range(WORKERS)]
+        self.server = Partition(layout, 0, kernels, None)
+
+    def room(self):
+        return memoryview(bytearray(b"\xa5" * self.server.payload_size))
+
+    def push(self, gradients, lr=None):
+        payloads = [self.room() for _ in gradients]
+        for worker, g, payload in zip(self.workers, gradients, payloads, strict=True):
+            worker.encode(g, payload, lr)
+        return payloads
+
+    def pull(self, payloads, lr=None):
+        result, out = self.room(), np.empty(SIZE, "f4")
+        self.server.reduce(payloads, result, lr, 1)
+        self.workers[0].decode(result, out)
+        return out
+
+
+@each_codec
+@pytest.mark.parametrize("kernels", _kernels.available())
+@pytest.mark.parametrize("feedback", [{}, {"ef": "vanilla"}], ids=["plain", "ef"])
+def test_rounds_follow_the_arithmetic(params, kernels, feedback):
+    params = params | feedback
+    ends, reference = Ends(params, kernels), Exchange(params, WORKERS, SIZE, SIZE, "w")
+    for step, lr in enumerate([0.1, 0.05, 0, None, 0.2]):
+        gradients = [gradient(SIZE, step, rank) for rank in range(WORKERS)]
+        expected = reference.push_pull(gradients, lr, average=False)
+        assert_array_equal(ends.pull(ends.push(gradients, lr), lr), expected)
+
+
+@each_codec
+def test_a_flagged_push_restarts_the_servers_residual(params):
+    params = params | {"ef": "vanilla", "momentum": "nesterov", "mu": 0}
+    ends = Ends(params, _kernels.available()[0])
+    gradients = [gradient(SIZE, rank) for rank in range(WORKERS)]
+    ends.pull(ends.push(gradients))
+    gradients[1][-1] = np.inf
+    assert np.isnan(ends.pull(ends.push(gradients))).all()
+    assert ends.server.state.residual is None
+
+
+@pytest.mark.parametrize("codec", ["bfloat16", "onebit", "topk", "quantize", "dithering"])
+@pytest.mark.parametrize("feedback", [{}, {"ef": "vanilla"}], ids=["plain", "ef"])
+def test_a_sum_that_overflows_is_flagged(codec, feedback):
+    ends = Ends(CODECS[codec] | feedback, _kernels.available()[0])
+    assert np.isnan(ends.pull(ends.push([np.full(SIZE, 3e38, "f4")] * WORKERS))).all()
+
+
+@each_codec
+def test_a_damaged_push_leaves_the_servers_state_alone(params):
+    ends, twin = (Ends(params | {"ef": "vanilla"}, _kernels.available()[0]) for _ in range(2))
+    payloads = ends.push([gradient(SIZE, rank) for rank in range(WORKERS)])
+    with pytest.raises(bps.PayloadError, match="bytes, not"):
+        ends.pull([*payloads[:-1], payloads[-1][:-1]])
+    assert_array_equal(ends.pull(payloads), twin.pull(payloads))
