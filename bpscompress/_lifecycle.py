@@ -21,6 +21,7 @@ from ._settings import Cluster, Settings, read_settings
 from .compression.partition import choose_kernels
 from .exchange.job import Job
 from .exchange.server import Server
+from .exchange.timeline import prepare_folder
 from .transport import addresses
 from .transport.link import WorkerLink
 from .transport.local import LocalWorkerLink
@@ -63,7 +64,7 @@ def init(backend: str | None = None) -> None:
         start_logging(settings.log_level)
         choose_kernels(settings.compute.kernels)
         if settings.trace:
-            log.warning("BYTEPS_TRACE_ON has no effect in this release")
+            prepare_folder(settings.trace, settings.place.local_rank)  # fails before we join
         _crashed = False
         _report("joined")
         try:

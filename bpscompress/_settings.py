@@ -68,6 +68,13 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Trace:
+    folder: str
+    first_step: int  # a name's steps count from 1, as in BytePS
+    last_step: int
+
+
+@dataclass(frozen=True)
 class Settings:
     cluster: Cluster | None  # None where one machine's workers exchange among themselves
     place: Place
@@ -77,7 +84,7 @@ class Settings:
     timeout: float
     peer_timeout: float
     log_level: int
-    trace: bool
+    trace: Trace | None
     interface: str | None
     node_host: str | None
     job_folder: str | None
@@ -179,13 +186,22 @@ def read_settings(role: str, environ: Mapping[str, str] | None = None) -> Settin
         timeout=variables.seconds("BPSCOMPRESS_TIMEOUT", 1800),
         peer_timeout=variables.seconds("BPSCOMPRESS_PEER_TIMEOUT", 30),
         log_level=_LOG_LEVELS[variables.choice("BYTEPS_LOG_LEVEL", tuple(_LOG_LEVELS)) or "info"],
-        trace=variables.flag("BYTEPS_TRACE_ON"),
+        trace=_read_trace(variables),
         interface=variables.text("DMLC_INTERFACE"),
         node_host=variables.text("DMLC_NODE_HOST"),
         job_folder=variables.text(JOB_FOLDER),
         job_label=f"{variables.text('DMLC_PS_ROOT_URI')}:{variables.text('DMLC_PS_ROOT_PORT')}",
         secret=variables.text("BPSCOMPRESS_SECRET"),
     )
+
+
+def _read_trace(variables: _Variables) -> Trace | None:
+    if not variables.flag("BYTEPS_TRACE_ON"):
+        return None
+    end = variables.integer("BYTEPS_TRACE_END_STEP", 0, 0)
+    first = variables.integer("BYTEPS_TRACE_START_STEP", min(end or 10, 10), 0)
+    last = variables.integer("BYTEPS_TRACE_END_STEP", first + 10, max(first, 1))
+    return Trace(os.path.abspath(variables.text("BYTEPS_TRACE_DIR") or "trace"), first, last)
 
 
 def _read_cluster(variables: _Variables) -> Cluster:

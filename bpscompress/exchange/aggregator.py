@@ -24,6 +24,8 @@ class Round:
     payloads: dict[int, memoryview] = field(default_factory=dict)  # by rank
     rate: float | None = None
     partition: Partition | None = None  # for a sum, once all have pushed
+    traced: dict[int, float] = field(default_factory=dict)  # by rank: when its push came
+    closed: float = 0.0
 
     @property
     def cost(self) -> int:
@@ -31,6 +33,11 @@ class Round:
 
     def header(self, length: int, flags: int = 0) -> bytes:
         return wire.header(wire.RESULT, length, self.tensor, self.index, self.turn, flags)
+
+    def times(self, rank: int, began: float, ended: float) -> bytes:
+        """The entry that tells a worker who traces this round what took how long here."""
+        body = wire.MOMENTS.pack(self.traced[rank], self.closed, began, ended)
+        return wire.header(wire.TIMES, len(body), self.tensor, self.index, self.turn) + body
 
     def reduce(self) -> memoryview:
         """The result's entry. Any thread may run this: no other round touches the partition."""
@@ -111,8 +118,10 @@ class Aggregator:
             raise JobError(f"{who} pushed round {entry.turn} while a server waited for {current}")
 
         current.payloads[rank] = entry.body
-        if rank == 0 and entry.flags:
-            in_file = entry.flags == wire.RATE_IN_FILE
+        if entry.flags & wire.TRACED:
+            current.traced[rank] = now
+        if rank == 0 and entry.flags & (wire.RATE_HERE | wire.RATE_IN_FILE):
+            in_file = entry.flags & wire.RATE_IN_FILE
             current.rate = self._read_rate(entry.tensor, entry.turn) if in_file else entry.rate
             if current.rate is None:
                 raise JobError(f"lr.s does not hold the rate for {current}. Was it overwritten?")
@@ -120,6 +129,7 @@ class Aggregator:
             self._check_can_end(current)
             return None
         del self._open[key]
+        current.closed = now
         if signature.call == SUM:
             current.partition = self._partition(key, signature)
         return current

@@ -7,6 +7,7 @@ from . import wire
 from .operations import Operation
 from .signature import Signature
 from .stats import Tally
+from .timeline import Marks
 
 
 @dataclass(eq=False)
@@ -25,6 +26,7 @@ class Channel:
     results_due: int = 0  # above 0 once the call has begun
     rate: float | None = None  # set on rank 0 alone
     rate_readers: frozenset[int] = frozenset()
+    marks: list[Marks] | None = None  # for each partition, if the call is traced
 
     @property
     def current(self) -> Operation:
@@ -36,5 +38,7 @@ class Channel:
             flags = wire.RATE_IN_FILE
         elif self.rate is not None:
             flags, rate = wire.RATE_HERE, self.rate
+        if self.marks:
+            flags |= wire.TRACED
         length = self.current.push_size(index)
         return wire.header(wire.PUSH, length, self.tensor, index, self.turn, flags, rate)

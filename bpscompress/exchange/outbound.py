@@ -97,5 +97,9 @@ def _encode(batch: _Batch) -> memoryview:
         start = offset + wire.HEADER.size
         message[offset:start] = channel.push_header(index)
         offset = start + channel.current.push_size(index)
-        channel.current.encode(index, message[start:offset])
+        encode = partial(channel.current.encode, index, message[start:offset])
+        if channel.marks:
+            channel.marks[index].time("encode", encode)
+        else:
+            encode()
     return message

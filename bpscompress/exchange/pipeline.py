@@ -18,6 +18,7 @@ from .operations import Operation, Sum
 from .outbound import Outbound
 from .stats import Tally
 from .tasks import Tasks
+from .timeline import Timeline
 
 # Servers know whom a round waits for, so their timeout gets a head start on ours.
 _GRACE_SECONDS = 2.0
@@ -32,6 +33,7 @@ class Pipeline:
         self._link, self._settings, self._on_failure = link, settings, on_failure
         self._tasks = Tasks(settings.compute.threads, link.wake)
         self._outbound = Outbound(link, self._tasks, settings.compute.threads)
+        self._timeline = settings.trace and Timeline(settings.trace, settings.place.local_rank)
         self._channels: dict[str, Channel] = {}
         self._by_tensor: dict[int, Channel] = {}
         self._busy: set[Channel] = set()
@@ -91,6 +93,8 @@ class Pipeline:
                 if (now := time.monotonic()) >= next_check:
                     next_check = now + 0.25
                     self._check_deadline(now)
+                    if self._timeline:
+                        self._timeline.write_if_due()
         except JobError as error:
             failure = str(self._link.fail(str(error)))
         except Exception as error:
@@ -106,6 +110,8 @@ class Pipeline:
             for operation in self._unfinished:
                 operation.future.set_exception(JobError(failure))
             self._link.close()
+            if self._timeline:
+                self._timeline.close()
 
     def _turn(self) -> None:
         for event in self._link.poll(0 if self._outbound.can_push else 0.25):
@@ -176,6 +182,9 @@ class Pipeline:
             channel.rate_readers = self._link.publish_rate(
                 channel.tensor, channel.turn, channel.rate
             )
+        channel.marks = None
+        if self._timeline and isinstance(operation, Sum):
+            channel.marks = self._timeline.begin(channel.name, channel.servers[: operation.count])
         signature = operation.signature
         for server in set(channel.servers[: operation.count]):
             known = channel.defined.get(server)
@@ -198,6 +207,13 @@ class Pipeline:
             channel.tally.received_bytes += wire.HEADER.size + len(entry.body)
             operation = channel.current
             decode = partial(operation.decode, entry.partition, entry.body, entry.flags)
+            if channel.marks:
+                marks = channel.marks[entry.partition]
+                if entry.kind == wire.TIMES:
+                    marks.at_server = wire.MOMENTS.unpack(entry.body)
+                    continue
+                marks.received = time.monotonic()
+                decode = partial(marks.time, "decode", decode)
             decoded: Callable[[None], None] = partial(self._decoded, channel)
             self._tasks.run(operation.cost(entry.partition), decode, decoded)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 from .._errors import JobError
@@ -59,11 +60,18 @@ class Server:
         if sum(finished.cost for finished in complete) >= 1 << 20:
             self._flush()  # so that workers go on pushing while the kernels run
         for finished in complete:
-            self._tasks.run(finished.cost, finished.reduce, partial(self._answer, finished))
+            reduce = partial(_timed, finished.reduce)
+            self._tasks.run(finished.cost, reduce, partial(self._answer, finished))
         self._tasks.run_posted()
         self._flush()
 
-    def _answer(self, finished: Round, entry: memoryview) -> None:
+    def _answer(self, finished: Round, outcome: tuple[memoryview, float, float]) -> None:
+        entry, began, ended = outcome
+        for rank in finished.traced:
+            if len(entry) < _SENT_ALONE:
+                self._outbox[rank].append(finished.times(rank, began, ended))
+            else:
+                self._link.send(rank, finished.times(rank, began, ended))
         for rank in range(len(self._link.workers)):
             if rank == finished.signature.root:
                 self._outbox[rank].append(finished.header(0))
@@ -86,3 +94,8 @@ class Server:
         elif waited >= self._next_reminder:
             self._next_reminder = 2 * waited
             log.warning("waited %.0f s so far for %s", waited, for_what)
+
+
+def _timed(work: Callable[[], memoryview]) -> tuple[memoryview, float, float]:
+    began = time.monotonic()
+    return work(), began, time.monotonic()

@@ -9,15 +9,16 @@ import numpy as np
 from .._errors import PayloadError
 
 # Kinds of entry.
-DEFINE, PUSH, RESULT, RECEIPT = 1, 2, 3, 4
-# Flags of a push from rank 0, and of a result.
-RATE_HERE, RATE_IN_FILE = 1, 2
+DEFINE, PUSH, RESULT, RECEIPT, TIMES = 1, 2, 3, 4, 5
+# Flags of a push, the first two from rank 0 alone; and of a result.
+RATE_HERE, RATE_IN_FILE, TRACED = 1, 2, 4
 OVERFLOW = 1
 
 # A server acknowledges each message of this size or more, and only those count as in flight.
 ACKNOWLEDGED_BYTES = 16384
 
 HEADER = struct.Struct("<BBxxIIIQd")
+MOMENTS = struct.Struct("<4d")  # the body of TIMES, which comes before a traced push's result
 
 
 class Entry(NamedTuple):
