@@ -61,7 +61,7 @@ class Handle:
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        return self._operation.future.done()
+        return self._operation.outcome.done
 
     def wait(self) -> Array:
         """Returns the array, which now holds the result."""

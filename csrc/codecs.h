@@ -30,18 +30,25 @@ bool encode(const Format& format, const Input& in, Header& header, uint8_t* body
   }
 }
 
-void decode(const Format& format, const Header& header, const uint8_t* body,
-            const uint32_t* indices, const Output& out, Workspace& work) {
+template <class Sink>
+void decode_into(const Format& format, const Header& header, const uint8_t* body,
+                 const Output& out) {
   switch (format.codec) {
     case Codec::onebit:
-      return format.block ? decode_onebit_blocks(format, body, out)
-                          : decode_onebit(format, header, body, out);
-    case Codec::dithering: return decode_dithering(format, header, body, out);
+      return format.block ? decode_onebit_blocks<Sink>(format, body, out)
+                          : decode_onebit<Sink>(format, header, body, out);
+    case Codec::dithering: return decode_dithering<Sink>(format, header, body, out);
     case Codec::quantize:
-      return level_bits(format) == 4 ? decode_quantize<4>(format, body, out)
-                                     : decode_quantize<8>(format, body, out);
-    case Codec::topk:
-    case Codec::randomk: return decode_sparse(format, header, body, indices, out, work);
-    default: return decode_dense(format.values, format.n, header, body, out);
+      return level_bits(format) == 4 ? decode_quantize<Sink, 4>(format, body, out)
+                                     : decode_quantize<Sink, 8>(format, body, out);
+    default: return decode_dense<Sink>(format.values, format.n, header, body, out);
   }
+}
+
+void decode(const Format& format, const Header& header, const uint8_t* body,
+            const uint32_t* indices, const Output& out, Workspace& work) {
+  if (is_sparse(format)) return decode_sparse(format, header, body, indices, out, work);
+  if (!is_plain(out)) return decode_into<GeneralSink>(format, header, body, out);
+  if (out.add) return decode_into<PlainSink<true>>(format, header, body, out);
+  decode_into<PlainSink<false>>(format, header, body, out);
 }

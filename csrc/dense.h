@@ -4,8 +4,8 @@
 class PowerOfTwo {
  public:
   BPS_INLINE explicit PowerOfTwo(int exponent)
-      : first_(std::ldexp(1.0f, exponent / 2)),
-        second_(std::ldexp(1.0f, exponent - exponent / 2)) {}
+      : first_(float_from((127 + exponent / 2) << 23)),
+        second_(float_from((127 + exponent - exponent / 2) << 23)) {}
   BPS_INLINE Floats times(Floats x) const { return x * first_ * second_; }
 
  private:
@@ -78,10 +78,10 @@ bool encode_dense(Type values, size_t n, const Input& in, Header& header, uint8_
   return largest_lane(largest) < kInfinityBits;
 }
 
-void decode_dense(Type values, size_t n, const Header& header, const uint8_t* body,
-                  const Output& out) {
+template <class Sink, Type values>
+void decode_values(size_t n, const Header& header, const uint8_t* body, const Output& out) {
   const Sink sink(out);
-  const bool scaled = values == Type::float16;
+  constexpr bool scaled = values == Type::float16;
   const PowerOfTwo restore(scaled ? header.exponent : 0);
   BPS_FOR_GROUPS(n, {
     Group x = load(body, values, i, count);
@@ -89,4 +89,14 @@ void decode_dense(Type values, size_t n, const Header& header, const uint8_t* bo
     BPS_EACH(v) x.at[v] = sink.rescale(x.at[v]);
     sink.put(i, count, x);
   })
+}
+
+template <class Sink = GeneralSink>
+void decode_dense(Type values, size_t n, const Header& header, const uint8_t* body,
+                  const Output& out) {
+  switch (values) {
+    case Type::float16: return decode_values<Sink, Type::float16>(n, header, body, out);
+    case Type::bfloat16: return decode_values<Sink, Type::bfloat16>(n, header, body, out);
+    default: return decode_values<Sink, Type::float32>(n, header, body, out);
+  }
 }

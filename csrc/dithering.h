@@ -79,6 +79,7 @@ bool encode_dithering(const Format& format, const Input& in, Header& header, uin
   return true;
 }
 
+template <class Sink>
 void decode_dithering(const Format& format, const Header& header, const uint8_t* body,
                       const Output& out) {
   const Sink sink(out);

@@ -36,7 +36,7 @@ struct Input {
   float mu = 0;
   float* momentum = nullptr;
   float ratio = 1;
-  float* residual = nullptr;
+  float* residual = nullptr;  // if this is `data` too, it holds x already
   // Onebit knows its scale only after its one pass, so it leaves x in `residual` and the scale
   // here. The true residual is x - (x < 0 ? -owed : owed), settled as the next round reads it.
   float* owed = nullptr;

@@ -54,6 +54,15 @@ BPS_INLINE Levels unpack_group(const uint8_t* in, unsigned bits) {
       uint32_t word = 0;
       std::memcpy(&word, in + first / 8, kLanes / 2);
       words = (Words{} + (word >> first % 8)) << (spare - lane_numbers() * bits);
+    } else if (bits < 8) {
+      // Four levels lie in each half, and so in one word.
+      const size_t first = v * kLanes * bits, second = first + 4 * bits;
+      uint32_t low, high;
+      std::memcpy(&low, in + first / 8, 4);
+      std::memcpy(&high, in + second / 8, 4);
+      words = choose((Ints)lane_numbers() < 4, Words{} + (low >> first % 8),
+                     Words{} + (high >> second % 8));
+      words <<= spare - lane_numbers() % 4 * bits;
     } else {
       for (size_t lane = 0; lane < kLanes; ++lane) {
         const size_t first = (v * kLanes + lane) * bits;

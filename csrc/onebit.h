@@ -13,6 +13,7 @@ BPS_INLINE double take_signs(const Source& source, size_t first, size_t length, 
   return sums.total() / double(length);
 }
 
+template <class Sink>
 BPS_INLINE void put_signs(const Sink& sink, size_t first, size_t length, const uint8_t* signs,
                           float scale) {
   const Floats magnitude = sink.rescale(Floats{} + scale);
@@ -36,6 +37,7 @@ bool encode_onebit(const Format& format, const Input& in, Header& header, uint8_
   return std::isfinite(mean);
 }
 
+template <class Sink>
 void decode_onebit(const Format& format, const Header& header, const uint8_t* body,
                    const Output& out) {
   put_signs(Sink(out), 0, format.n, body, header.magnitude);
@@ -62,6 +64,7 @@ bool encode_onebit_blocks(const Format& format, const Input& in, uint8_t* body) 
   return true;
 }
 
+template <class Sink>
 void decode_onebit_blocks(const Format& format, const uint8_t* body, const Output& out) {
   const Sink sink(out);
   const size_t n = format.n, block = format.block;

@@ -46,7 +46,7 @@ bool encode_quantize(const Format& format, const Input& in, uint8_t* body, Works
   return true;
 }
 
-template <unsigned bits>
+template <class Sink, unsigned bits>
 void decode_quantize(const Format& format, const uint8_t* body, const Output& out) {
   const Sink sink(out);
   const size_t n = format.n, block = format.block;

@@ -8,7 +8,9 @@
 namespace bps {
 namespace {
 
-constexpr size_t kStretch = 8192;
+// Short stretches let the residual's next one arrive while the payloads are decoded. With many
+// payloads that matters less than the cost of each call.
+constexpr size_t stretch_for(size_t payloads) { return payloads <= 4 ? 1024 : 4096; }
 
 // Hands out a payload's stretches, each of which reads as the body of a smaller partition.
 class Stretches {
@@ -63,7 +65,7 @@ bool reduce(KernelSet set, const Format& format, const Bytes* payloads, size_t c
       format.codec == Codec::none && format.values != Type::float16 && !input.residual;
   const bool whole = !at_once && !input.residual;
   const size_t unit = format.block ? format.block : 1;
-  const size_t stretch = std::max(kStretch / unit, size_t{1}) * unit;
+  const size_t stretch = std::max(stretch_for(count) / unit, size_t{1}) * unit;
   float* const room = work.sum.get(whole ? n : stretch);
   for (size_t first = 0; first < n; first += stretch) {
     Format part = format;
@@ -87,10 +89,8 @@ bool reduce(KernelSet set, const Format& format, const Bytes* payloads, size_t c
   Input all = input;
   all.data = room;
   if (input.residual) {
-    // The residual's array holds all of y now, and y + 0 * y is y.
     all.data = input.residual;
     all.divisor = 1;
-    all.ratio = *all.owed = 0;
   }
   return encode(set, format, all, round, result);
 }

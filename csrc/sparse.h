@@ -33,12 +33,15 @@ void scatter(const char* values, const uint32_t* indices, size_t k, char* out, s
 void decode_sparse(const Format& format, const Header& header, const uint8_t* body,
                    const uint32_t* indices, const Output& out, Workspace& work) {
   const size_t n = format.n, k = format.k;
-  char* const values = reinterpret_cast<char*>(work.decoded.get(k));
+  const char* values = reinterpret_cast<const char*>(body);
   char* const target = static_cast<char*>(out.data);
-  Output compact = out;
-  compact.data = values;
-  compact.add = false;
-  decode_dense(format.values, k, header, body, compact);
+  if (format.values != Type::float32 || !is_plain(out)) {
+    Output compact = out;
+    compact.data = work.decoded.get(k);
+    compact.add = false;
+    decode_dense(format.values, k, header, body, compact);
+    values = static_cast<const char*>(compact.data);
+  }
   if (out.add) {
     for (size_t j = 0; j < k; ++j) {
       float sum, value;

@@ -6,8 +6,10 @@ class Source {
  public:
   // `keep` receives x, and may be the residual or null.
   BPS_INLINE Source(const Input& in, float* keep)
-      : data_(in.data), type_(in.type), momentum_(in.momentum), residual_(in.residual),
-        keep_(keep), scale_(float(in.scale)), divisor_(float(in.divisor)), mu_(in.mu),
+      : data_(in.data), type_(in.type), momentum_(in.momentum),
+        residual_(in.residual == in.data ? nullptr : in.residual),
+        keep_(keep == in.data ? nullptr : keep), scale_(float(in.scale)),
+        divisor_(float(in.divisor)), mu_(in.mu),
         ratio_(in.ratio), owed_(in.residual && in.owed ? *in.owed : 0),
         scaled_(scale_ != 1), divided_(divisor_ != 1), owing_(owed_ != 0) {}
 
@@ -70,9 +72,9 @@ class Source {
   bool scaled_, divided_, owing_;
 };
 
-class Sink {
+class GeneralSink {
  public:
-  BPS_INLINE explicit Sink(const Output& out)
+  BPS_INLINE explicit GeneralSink(const Output& out)
       : data_(out.data), type_(out.type), divisor_(float(out.divisor)), scale_(float(out.scale)),
         divided_(divisor_ != 1), scaled_(scale_ != 1), add_(out.add), saturate_(out.saturate) {}
 
@@ -103,9 +105,35 @@ class Sink {
   bool divided_, scaled_, add_, saturate_;
 };
 
-// Where a codec that reads x twice keeps it.
+BPS_INLINE bool is_plain(const Output& out) {
+  return out.type == Type::float32 && out.divisor == 1 && out.scale == 1 && !out.saturate;
+}
+
+// For plain output. A server's sums stay in the cache, where branches do cost.
+template <bool add>
+class PlainSink {
+ public:
+  BPS_INLINE explicit PlainSink(const Output& out) : data_(out.data) {}
+  BPS_INLINE Floats rescale(Floats x) const { return x; }
+
+  BPS_INLINE void put(size_t i, size_t count, Group x) const {
+    if (add) {
+      const Group sum = load(data_, Type::float32, i, count);
+      BPS_EACH(v) x.at[v] = sum.at[v] + x.at[v];
+    }
+    store(data_, Type::float32, i, count, x);
+  }
+
+ private:
+  void* data_;
+};
+
+// Where a codec that reads x twice keeps it. Only a residual may be written to afterwards, since
+// input that is x already stays where it is, aligned or not.
 BPS_INLINE float* room_for_x(const Input& in, size_t n, Workspace& work) {
-  return in.residual ? in.residual : work.x.get(n);
+  if (in.residual) return in.residual;
+  const bool as_it_is = in.type == Type::float32 && in.scale == 1 && in.divisor == 1;
+  return as_it_is && !in.momentum ? static_cast<float*>(const_cast<void*>(in.data)) : work.x.get(n);
 }
 
 // Writes all of x to `keep`, and returns its largest key.

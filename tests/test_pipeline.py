@@ -14,6 +14,8 @@ from bpscompress.transport.local import LocalWorkerLink
 from bpscompress.transport.placement import PlacementRequest, Placer
 from jobs import wait_until
 
+PARTITION = 200_000
+
 
 class Tap(LocalWorkerLink):
     def __init__(self):
@@ -31,10 +33,11 @@ class Tap(LocalWorkerLink):
 @pytest.fixture
 def stalled():
     """A job whose server does not run until it is started, and whose window is full."""
-    settings, link = read_settings("worker", {"BPSCOMPRESS_THREADS": "1"}), Tap()
+    variables = {"BPSCOMPRESS_THREADS": "1", "BYTEPS_PARTITION_BYTES": str(4 * PARTITION)}
+    settings, link = read_settings("worker", variables), Tap()
     job = Job(settings, link, on_failure=lambda: None)
     server = threading.Thread(target=Server(link.server, settings).run, daemon=True)
-    submit(job, "first", 10 * 1_024_000)
+    submit(job, "first", 10 * PARTITION)
     wait_until(lambda: len(link.pushes) >= 2)
     yield job, link, server
     job.pipeline.close()
@@ -50,8 +53,8 @@ def submit(job, name, size, priority=0):
 
 def test_bytes_in_flight_are_bounded_and_a_higher_priority_overtakes(stalled):
     job, link, server = stalled
-    submit(job, "low", 1_024_000, priority=-1)
-    submit(job, "high", 1_024_000, priority=1)
+    submit(job, "low", PARTITION, priority=-1)
+    submit(job, "high", PARTITION, priority=1)
     time.sleep(0.1)
     assert link.pushes == [[0], [0]]
     server.start()

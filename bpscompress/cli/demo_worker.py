@@ -13,6 +13,7 @@ import numpy as np
 import bpscompress as bps
 
 from ..compression.partition import Array
+from .perceptron import Perceptron
 
 _FEEDBACK = {"ef": "vanilla", "momentum": "nesterov"}
 RUNS: dict[str, dict[str, Any]] = {
@@ -73,40 +74,22 @@ class NumpyModel:
     """The same network, for hosts where MXNet does not run."""
 
     def __init__(self, run: str, schedule: Schedule) -> None:
-        random = np.random.default_rng(0)
         self._schedule = schedule
-        self._params: dict[str, Array] = {}
-        for i, shape in enumerate(pairwise(_WIDTHS)):
-            weight = random.uniform(-1, 1, shape) * np.sqrt(6 / sum(shape))
-            self._params[f"{_prefix(run)}/dense{i}_weight"] = weight.astype(np.float32)
-            self._params[f"{_prefix(run)}/dense{i}_bias"] = np.zeros(shape[1], np.float32)
-        for name in self._params:
+        self._net = Perceptron(_WIDTHS, f"{_prefix(run)}/")
+        for name in self._net.params:
             bps.declare(name, mu=_MOMENTUM, **RUNS[run])
 
     def step(self, number: int, x: Array, y: Array) -> None:
-        rate, names = self._schedule(number), list(self._params)
-        *inputs, scores = self._activations(x)
-        error = np.exp(scores - scores.max(1, keepdims=True))
-        error /= error.sum(1, keepdims=True)
-        error[np.arange(len(y)), y] -= 1
-        error /= len(y)
-        handles = {}
-        for weight, bias, a in reversed(list(zip(names[::2], names[1::2], inputs, strict=True))):
-            handles[weight] = bps.push_pull_async(a.T @ error, weight, lr=rate)
-            handles[bias] = bps.push_pull_async(error.sum(0), bias, lr=rate)
-            error = (error @ self._params[weight].T) * (a > 0)
+        rate = self._schedule(number)
+        handles = {
+            name: bps.push_pull_async(gradient, name, lr=rate)
+            for name, gradient in self._net.gradients(x, y)
+        }
         for name, handle in handles.items():
-            self._params[name] -= rate * handle.wait()
+            self._net.params[name] -= rate * handle.wait()
 
     def scores(self, x: Array) -> Array:
-        return self._activations(x)[-1]
-
-    def _activations(self, x: Array) -> list[Array]:
-        values, layers = list(self._params.values()), [x]
-        for weight, bias in zip(values[::2], values[1::2], strict=True):
-            z = layers[-1] @ weight + bias
-            layers.append(z if bias is values[-1] else np.maximum(z, 0))
-        return layers
+        return self._net.scores(x)
 
 
 def _prefix(run: str) -> str:

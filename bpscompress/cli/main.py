@@ -1,6 +1,8 @@
 """The command lines of `bpscompress` and `bpslaunch`."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
@@ -8,6 +10,7 @@ from .._errors import ConfigError, Error
 from .._settings import read_role
 from .._version import __version__
 from . import launch, roles
+from .bench import arguments, units
 
 _BPSLAUNCH_HELP = """\
 usage: bpslaunch [COMMAND ...]
@@ -30,8 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Starts a scheduler, servers and workers on free loopback ports.",
         usage="bpscompress run [-n WORKERS] [-s SERVERS] -- COMMAND ...",
     )
-    run.add_argument("-n", "--workers", type=_count, default=1, help="default: 1")
-    run.add_argument("-s", "--servers", type=_count, default=1, help="default: 1")
+    run.add_argument("-n", "--workers", type=units.count, default=1, help="default: 1")
+    run.add_argument("-s", "--servers", type=units.count, default=1, help="default: 1")
     run.add_argument("command", nargs=argparse.REMAINDER, help="what each worker runs")
 
     variables = (
@@ -44,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     scheduler.add_argument("--fd", type=int, help=argparse.SUPPRESS)
     commands.add_parser("server", help="run one of a cluster job's servers", description=variables)
     commands.add_parser("demo", help="train on digits, with and without compression")
+    arguments.add_commands(commands)
 
     args = parser.parse_args(argv)
     if args.name == "run":
@@ -55,6 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _status(lambda: roles.run_scheduler(args.fd))
     if args.name == "server":
         return _status(roles.run_server)
+    if args.name in ("bench", "advise"):
+        return _status(lambda: arguments.run(args))
     from .demo import run_demo  # only the demo pays for importing rich
 
     return _status(run_demo)
@@ -89,9 +95,6 @@ def _status(command: Callable[[], int]) -> int:
         return 128 + stop.number
     except KeyboardInterrupt:
         return 130
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
-    return int(text)
+    except BrokenPipeError:  # nobody reads any more, as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

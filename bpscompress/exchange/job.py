@@ -24,13 +24,23 @@ from .pipeline import Pipeline
 from .signature import Signature
 from .stats import Stats, TensorStats
 
+_pid = os.getpid()  # asking the system on every call would cost a tenth of a small exchange
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
 
 class Job:
     def __init__(
         self, settings: Settings, link: WorkerLink, on_failure: Callable[[], None]
     ) -> None:
         self.place = settings.place
-        self.pid = os.getpid()
+        self.pid = _pid
         self.failure_raised = False
         self._settings = settings
         self._servers = len(link.servers) if settings.cluster or self.place.size > 1 else 0
@@ -43,7 +53,7 @@ class Job:
 
     def check(self) -> None:
         """Raises if this process cannot exchange."""
-        if os.getpid() != self.pid:
+        if _pid != self.pid:
             raise ConfigError("a forked process cannot exchange; only its parent is in the job")
         if self.pipeline.failure is not None:
             self.failure_raised = True
@@ -126,10 +136,9 @@ class Job:
             raise
 
     def wait(self, operation: Operation) -> None:
-        if not operation.future.done() and os.getpid() != self.pid:
+        if not operation.outcome.done and _pid != self.pid:
             self.check()
-        error = operation.future.exception()
-        if error is not None:
+        if (error := operation.outcome.wait()) is not None:
             self.failure_raised |= isinstance(error, JobError)
             raise type(error)(*error.args)
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from concurrent.futures import Future
 from itertools import accumulate
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from .._errors import Error
 from ..compression.partition import Array, Partition
 from . import wire
+from .outcome import Outcome
 from .reductions import server_divides
 from .signature import Signature
 
@@ -20,7 +20,7 @@ class Operation(ABC):
 
     def __init__(self, signature: Signature, count: int, priority: int = 0) -> None:
         self.signature, self.count, self.priority = signature, count, priority
-        self.future: Future[None] = Future()
+        self.outcome = Outcome()
         self.rate: float | None = None
         self._array: Array | None = None
 

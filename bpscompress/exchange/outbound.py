@@ -12,7 +12,7 @@ from .channel import Channel
 from .tasks import Tasks
 
 # Small partitions share a message until they span this much memory.
-_BATCH_BYTES = 262144
+BATCH_BYTES = 262144
 # For each server: enough to keep a link busy, and little enough for a priority to overtake.
 _WINDOW_BYTES = 1 << 20
 _WINDOW_MESSAGES = 2
@@ -72,7 +72,7 @@ class Outbound:
             channel.tally.sent_bytes += size
             batch.size += size
             batch.cost += operation.cost(index)
-            if batch.cost >= _BATCH_BYTES:
+            if batch.cost >= BATCH_BYTES:
                 break
         for server, batch in batches.items():
             self._encoding += 1

@@ -1,7 +1,7 @@
 """A worker's loop: takes calls from any thread, pushes their partitions and applies the results."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from threading import Lock, Thread
@@ -41,8 +41,9 @@ class Pipeline:
         self._definitions: defaultdict[int, list[bytes]] = defaultdict(list)
         self._leaving = self._said_goodbye = False
 
-        self._lock = Lock()  # for these two and `failure`, so that no call is left unanswered
+        self._lock = Lock()  # for these three and `failure`, so that no call is left unanswered
         self._unfinished: set[Operation] = set()
+        self._submitted: deque[Operation] = deque()
         self._accepting = True
 
         self._thread = Thread(target=self._run, name="bpscompress-pipeline", daemon=True)
@@ -55,12 +56,14 @@ class Pipeline:
             if not self._accepting:
                 raise ConfigError(f"{operation.signature.name}: shutdown() has been called")
             self._unfinished.add(operation)
-            self._tasks.post(partial(self._enqueue, operation))
+            self._submitted.append(operation)
+        self._link.wake()
 
     def release(self, operation: Operation, array: Array) -> None:
         """Gives a submitted operation the array that it was waiting for."""
 
         def bind() -> None:
+            self._enqueue_submitted()
             operation.bind(array)
             self._advance(self._channels[operation.signature.name])
 
@@ -108,7 +111,7 @@ class Pipeline:
             with self._lock:
                 self.failure = failure
             for operation in self._unfinished:
-                operation.future.set_exception(JobError(failure))
+                operation.outcome.settle(JobError(failure))
             self._link.close()
             if self._timeline:
                 self._timeline.close()
@@ -120,6 +123,7 @@ class Pipeline:
             else:
                 self._receive(event)
         self._tasks.run_posted()
+        self._enqueue_submitted()
         if self._requests:
             self._link.place(self._requests)
             self._requests = []
@@ -137,6 +141,10 @@ class Pipeline:
         return self._outbound.idle and all(
             channel.results_due and len(channel.line) == 1 for channel in self._busy
         )
+
+    def _enqueue_submitted(self) -> None:
+        while self._submitted:
+            self._enqueue(self._submitted.popleft())
 
     def _enqueue(self, operation: Operation) -> None:
         name = operation.signature.name
@@ -224,14 +232,13 @@ class Pipeline:
             return
         operation = channel.line.popleft()
         channel.turn = (channel.turn + 1) % 2**32
+        problem = None
         try:
             operation.end()
         except Error as error:
-            operation.future.set_exception(error)
-        else:
-            operation.future.set_result(None)
-        with self._lock:
-            self._unfinished.remove(operation)
+            problem = error
+        self._unfinished.remove(operation)
+        operation.outcome.settle(problem)
         if channel.line:
             self._advance(channel)
         else:

@@ -15,6 +15,7 @@ from .aggregator import Aggregator, Round
 from .tasks import Tasks
 
 _FIRST_REMINDER_SECONDS = 15.0
+_LONG_KERNEL = 1 << 20
 _SENT_ALONE = 32768  # a result of this size is not copied into a shared message
 
 
@@ -57,9 +58,9 @@ class Server:
             complete += self._aggregator.receive(rank, data, time.monotonic())
             if len(data) >= wire.ACKNOWLEDGED_BYTES:
                 self._outbox[rank].append(wire.header(wire.RECEIPT))
-        if sum(finished.cost for finished in complete) >= 1 << 20:
-            self._flush()  # so that workers go on pushing while the kernels run
         for finished in complete:
+            if finished.cost >= _LONG_KERNEL:
+                self._flush()  # so that links and workers are busy while it runs
             reduce = partial(_timed, finished.reduce)
             self._tasks.run(finished.cost, reduce, partial(self._answer, finished))
         self._tasks.run_posted()

@@ -9,8 +9,13 @@ import numpy as np
 
 from ..compression.parse import parse_spec
 from ..compression.partition import Layout
+from ..compression.spec import PLAIN
 
 SUM = "push_pull"
+
+# Where elements travel as they are, the cuts change no result. Pieces of this size stay in the
+# cache while they are copied, and their results start back sooner.
+_PLAIN_BYTES = 1_024_000
 
 _LABELS = {
     "call": "the call",
@@ -50,7 +55,8 @@ class Signature:
         """For a sum."""
         dtype, size = np.dtype(self.dtype), math.prod(self.shape)
         spec = parse_spec(self.name, self.spec).applied_to(dtype, size, self.min_compress_bytes)
-        return Layout(self.name, spec, dtype, size, self.partition_bytes)
+        step = min(self.partition_bytes, _PLAIN_BYTES) if spec == PLAIN else self.partition_bytes
+        return Layout(self.name, spec, dtype, size, step)
 
     def differences(self, who: str, other: "Signature", other_who: str) -> str:
         names = ["call"] if self.call != other.call else [field.name for field in fields(self)]

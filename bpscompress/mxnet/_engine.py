@@ -11,7 +11,6 @@ import itertools
 import os
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from ctypes import byref, c_void_p
 from functools import partial
@@ -110,9 +109,9 @@ def _start(_context: int, completion: int, ticket: int) -> None:
     _started.add(ticket)
     # The completion lives on the engine's stack, as three words: callback, engine, parameter.
     words = tuple((c_void_p * 3).from_address(completion))
-    operation.future.add_done_callback(partial(_complete, words, array))
+    operation.outcome.then(partial(_complete, words, array))
     try:
-        if not operation.future.done():
+        if not operation.outcome.done:
             job.pipeline.release(operation, _view(_current_pointer(array), form))
     except Exception as error:
         job.pipeline.abort(f"cannot read {operation.signature.name!r}: {error}")
@@ -133,9 +132,9 @@ _START = _Callback(_start)
 _DISCARD = ctypes.CFUNCTYPE(None, c_void_p)(_discard)
 
 
-def _complete(words: tuple[int, int, int], _kept_alive: NDArray, future: "Future[None]") -> None:
+def _complete(words: tuple[int, int, int], _kept_alive: NDArray, error: Error | None) -> None:
     callback, engine, parameter = words
-    if (error := future.exception()) is None:
+    if error is None:
         _Callback(callback)(engine, parameter, None)
         return
     text = f"bpscompress.{type(error).__name__}: {error}"

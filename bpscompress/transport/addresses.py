@@ -43,6 +43,15 @@ def route_to(address: str) -> str | None:
         return str(probe.getsockname()[0])
 
 
+def address_of(interface: str) -> str | None:
+    request = struct.pack("256s", interface.encode()[:15])
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24])
+        except OSError:
+            return None
+
+
 def chosen_address(settings: Settings) -> tuple[str, str] | None:
     """The address that the user chose for this host, and the variable that says so."""
     if settings.node_host:
@@ -50,16 +59,12 @@ def chosen_address(settings: Settings) -> tuple[str, str] | None:
             raise ConfigError(f"DMLC_NODE_HOST is {settings.node_host!r}, which has no address")
         return address, "DMLC_NODE_HOST"
     if settings.interface:
-        request = struct.pack("256s", settings.interface.encode()[:15])
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            try:
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, request)
-            except OSError:
-                raise ConfigError(
-                    f"DMLC_INTERFACE is {settings.interface!r}, which has no IPv4 address here; "
-                    f"this host has {listed(name for _, name in socket.if_nameindex())}"
-                ) from None
-        return socket.inet_ntoa(reply[20:24]), "DMLC_INTERFACE"
+        if (address := address_of(settings.interface)) is None:
+            raise ConfigError(
+                f"DMLC_INTERFACE is {settings.interface!r}, which has no IPv4 address here; "
+                f"this host has {listed(name for _, name in socket.if_nameindex())}"
+            )
+        return address, "DMLC_INTERFACE"
     return None
 
 

@@ -152,6 +152,8 @@ class Sockets:
         return ready
 
     def wake(self) -> None:
+        if self._ringing:
+            return
         with self._bell_lock:
             if not self._ringing and not self._closed:
                 self._ringing = True

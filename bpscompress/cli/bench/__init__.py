@@ -1,0 +1,1 @@
+"""`bpscompress bench` and `bpscompress advise`."""

@@ -1,0 +1,150 @@
+"""The command lines of `bench` and `advise`. What they need is imported only when they run."""
+
+import importlib
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from . import units
+from .presets import FASHION_MNIST, INPUTS, OPTIMIZERS, PEERS, PRESETS
+
+_MODEL = (
+    "resnet50, transformer, a .json of shapes such as "
+    '{"fc": [1000, 2048]}, or a .npy or .npz of gradients'
+)
+_LINK = "bits a second for each host, such as 1gbit or 100mbit"
+
+
+def add_commands(commands: Any) -> None:
+    bench = commands.add_parser("bench", help="measure what compression saves and costs")
+    benchmarks = bench.add_subparsers(dest="module", required=True, metavar="BENCHMARK")
+    for name, add, purpose in [
+        ("kernels", _kernels, "each codec's speed, beside a += b, plain NumPy and torch.topk"),
+        ("ratios", _ratios, "each codec's payload bytes and error, on real gradients"),
+        ("exchange", _exchange, "the time to average one step's gradients, beside other systems"),
+        ("train", _train, "accuracy on Fashion-MNIST, against bytes and against time"),
+    ]:
+        parser = benchmarks.add_parser(name, help=purpose, description=f"Measures {purpose}.")
+        add(parser)
+        _outputs(parser)
+        parser.add_argument("--plot", metavar="FILE", help="draw a .png, .svg or .pdf")
+    advise = commands.add_parser(
+        "advise",
+        help="predict each codec's step time, and recommend settings",
+        description="Predicts each codec's step time from speeds that it measures on this host.",
+    )
+    advise.set_defaults(module="advise")
+    _advise(advise)
+    _outputs(advise)
+
+
+def run(args: Namespace) -> int:
+    return int(importlib.import_module(f"{__package__}.{args.module}").run(args))
+
+
+def _outputs(parser: ArgumentParser) -> None:
+    presets = ", ".join(PRESETS).replace("%", "%%")
+    parser.add_argument(
+        "--codec",
+        action="append",
+        help=f"settings such as 'topk k=2%% ef=vanilla', or one of {presets}; may be repeated",
+    )
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write the results as JSON: to FILE, or to standard output",
+    )
+
+
+def _kernels(parser: ArgumentParser) -> None:
+    parser.epilog = (
+        "The first size, thread count and input make the base case. Each further one is measured "
+        "with the other two as in the base case."
+    )
+    parser.add_argument(
+        "--size", nargs="+", type=units.elements, help="elements; default: 25.6M 2.56M 65536"
+    )
+    parser.add_argument("--threads", nargs="+", type=units.count, help="default: 1, then up to 4")
+    parser.add_argument("--input", nargs="+", choices=INPUTS, help="default: all")
+    parser.add_argument("--rounds", type=units.count, default=15, help="default: 15")
+
+
+def _ratios(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "gradients",
+        nargs="?",
+        type=Path,
+        help="a .npy or .npz; default: a network's, from a short training on real images",
+    )
+    parser.add_argument("--all", action="store_true", help="list every tensor, not the largest")
+    parser.add_argument("--data", type=Path, help=f"Fashion-MNIST's folder; {FASHION_MNIST}")
+
+
+def _exchange(parser: ArgumentParser) -> None:
+    parser.epilog = (
+        "As a worker's command, under `bpscompress run` or `bpslaunch`, it measures that job. "
+        "Otherwise it starts jobs of its own, whose processes share this machine's cores."
+    )
+    parser.add_argument("--model", default="resnet50", help=f"{_MODEL}; default: resnet50")
+    parser.add_argument("--link", type=units.link, help=f"{_LINK}; default: loopback")
+    parser.add_argument("-n", "--workers", type=units.count, help="default: 2")
+    _servers(parser)
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=[*PEERS, "none"],
+        help="default: all that are installed",
+    )
+    parser.add_argument("--steps", type=units.count, default=10, help="default: 10")
+
+
+def _train(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--optimizer", nargs="+", type=str.lower, choices=OPTIMIZERS, help="default: both"
+    )
+    parser.add_argument("--seeds", type=units.count, default=3, help="how many; default: 3")
+    parser.add_argument("--epochs", type=units.count, default=5, help="default: 5")
+    parser.add_argument("--link", type=units.link, help=f"{_LINK}; default: loopback")
+    parser.add_argument("-n", "--workers", type=units.count, default=4, help="default: 4")
+    parser.add_argument("--data", type=Path, help=f"Fashion-MNIST's folder; {FASHION_MNIST}")
+
+
+def _advise(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help=_MODEL)
+    parser.add_argument("--link", required=True, type=units.link, help=f"{_LINK}, or loopback")
+    parser.add_argument(
+        "-n",
+        "--workers",
+        required=True,
+        nargs="+",
+        type=units.count,
+        help="one on each host. Several counts give a table of how many servers each needs",
+    )
+    parser.add_argument(
+        "--compute",
+        required=True,
+        type=units.seconds,
+        help="a step's time without any exchange, such as 200ms",
+    )
+    parser.add_argument(
+        "--optimizer",
+        required=True,
+        type=str.lower,
+        choices=("sgd", "nag", "plain-sgd", "adam", "adamw", "other"),
+        help="sgd and nag have momentum, and plain-sgd has none",
+    )
+    _servers(parser)
+
+
+def _servers(parser: ArgumentParser) -> None:
+    parser.add_argument("-s", "--servers", type=units.count, help="default: 1")
+    parser.add_argument(
+        "--colocate",
+        action="store_true",
+        help="servers share the workers' hosts; by default there is then one on each",
+    )
+    parser.add_argument(
+        "--no-secret", action="store_true", help="no encryption, as without BPSCOMPRESS_SECRET"
+    )

@@ -1,0 +1,141 @@
+"""`bench exchange`: the time to average one step's gradients, beside other systems."""
+
+import statistics
+from argparse import Namespace
+from collections import defaultdict
+from contextlib import closing
+from typing import Any
+
+from ..._errors import ConfigError, Error, JobError
+from ..._log import counted
+from ..._settings import read_role, read_settings
+from .cluster import Record
+from .in_job import InJob
+from .on_this_host import OnThisHost
+from .presets import PEERS, chosen_codecs
+from .report import Bar, Report, Results, job_title, require_memory
+from .shapes import read_model, total_bytes
+from .steps import WARM_UP
+from .units import bytes_text, figure, link_text
+
+_PROCESS_BYTES = 150e6
+
+
+def run(args: Namespace) -> int:
+    in_job = read_role() == "worker"
+    report = Report(
+        args, "bench exchange", silent=in_job and read_settings("worker").place.rank > 0
+    )
+    codecs, forms = chosen_codecs(args.codec), read_model(args.model)
+    peers = [peer for peer in PEERS if peer in (PEERS if args.peers is None else args.peers)]
+    systems: list[tuple[str, str | None, str | None]]  # a label, and a peer or settings
+    systems = [(label, None, str(spec)) for label, spec in codecs.items()]
+    rows: list[Record] = []
+    failed: dict[str, str] = {}
+    place = _in_job(args) if in_job else _on_this_host(args, total_bytes(forms))
+    with closing(place):
+        left_out = {peer: why for peer in peers if (why := place.obstacle(peer))}
+        if left_out and args.peers:
+            raise ConfigError("; ".join(f"--peers {name}: {why}" for name, why in left_out.items()))
+        systems += [(peer, peer, None) for peer in peers if peer not in left_out]
+        with report.progress(len(systems) * (WARM_UP + args.steps)) as bar:
+            for label, peer, settings in systems:
+                bar.begin(PEERS[peer] if peer else label)
+                try:
+                    rows.append(_row(label, peer, settings, _measure(place, peer, settings, bar)))
+                except JobError:
+                    raise
+                except Error as error:
+                    failed[label] = str(error)
+    results = {
+        "model": args.model,
+        "tensors": len(forms),
+        "bytes": total_bytes(forms),
+        "link": "this job's own" if in_job else link_text(args.link),
+        "workers": place.workers,
+        "servers": place.servers,
+        "colocated": args.colocate,
+        "encrypted": place.encrypted,
+        "steps": args.steps,
+        "systems": rows,
+        "left_out": left_out,
+        "failed": failed,
+    }
+    _show(report, results)
+    report.finish(results)
+    return 1 if failed else 0
+
+
+def _in_job(args: Namespace) -> InJob:
+    for flag in ("link", "workers", "servers", "colocate", "no_secret"):
+        if getattr(args, flag):
+            raise ConfigError(
+                f"--{flag.replace('_', '-')} describes a job for the benchmark to start, but "
+                "DMLC_ROLE says that it runs inside one"
+            )
+    return InJob(args.model, args.steps)
+
+
+def _on_this_host(args: Namespace, size: int) -> OnThisHost:
+    workers = args.workers or 2
+    servers = args.servers or (workers if args.colocate else 1)
+    needed = (workers * 4 + 2) * size + (workers + servers) * _PROCESS_BYTES
+    require_memory(needed, f"{args.model} on {counted(workers, 'worker')}")
+    secret = not args.no_secret
+    return OnThisHost(args.model, args.steps, args.link, workers, servers, args.colocate, secret)
+
+
+def _measure(
+    place: InJob | OnThisHost, peer: str | None, settings: str | None, bar: Bar
+) -> list[list[Record]]:
+    """Every worker's record, for each step after the warm-up."""
+    steps: defaultdict[int, list[Record]] = defaultdict(list)
+
+    def note(record: Record) -> None:
+        steps[record["step"]].append(record)
+        bar.advance(len(steps[record["step"]]) == 1)
+
+    place.measure(peer, settings, note)
+    return [records for step, records in sorted(steps.items()) if step >= 0]
+
+
+def _row(label: str, peer: str | None, settings: str | None, steps: list[list[Record]]) -> Record:
+    # A step is over when its slowest worker is done.
+    times = [1000 * max(record["seconds"] for record in records) for records in steps]
+    sent = [record["sent"] for records in steps for record in records]
+    return {
+        "system": label,
+        "title": PEERS[peer] if peer else label,
+        "peer": peer is not None,
+        "settings": settings,
+        "ms": statistics.median(times),
+        "each_ms": times,
+        "sent_bytes": None if None in sent else round(statistics.mean(sent)),
+        "error": max(record["error"] for record in steps[-1]),
+    }
+
+
+def _show(report: Report, results: Results) -> None:
+    rows: dict[str, Any] = {row["system"]: row for row in results["systems"]}
+    base = rows.get("gloo") or rows.get("none")
+    against = [f"speed-up over {'Gloo' if base['peer'] else 'none'}"] if base else []
+    report.table(
+        job_title(results),
+        ["system", "ms", "fastest to slowest", *against, "sent by a worker"],
+        (
+            [
+                row["title"],
+                figure(row["ms"]),
+                f"{figure(min(row['each_ms']))} to {figure(max(row['each_ms']))}",
+                *([f"{figure(base['ms'] / row['ms'])}x"] if base else []),
+                "" if row["sent_bytes"] is None else bytes_text(row["sent_bytes"]),
+            ]
+            for row in rows.values()
+        ),
+    )
+    privacy = "encrypts its messages" if results["encrypted"] else "does not encrypt"
+    report.note(f"The median of {counted(results['steps'], 'step')}. bpscompress {privacy} here.")
+    for peer, why in results["left_out"].items():
+        report.note(f"Left out {PEERS[peer]}: {why}.")
+    for label, why in results["failed"].items():
+        report.note(f"FAILED: {label}: {why}")

@@ -1,0 +1,41 @@
+"""A process of `bench exchange`. Its one argument says, as JSON, what to measure."""
+
+import json
+import sys
+from typing import Any
+
+from .cluster import report
+from .steps import Gradients, Meter, System, timed_steps
+
+
+def _system(task: dict[str, Any], gradients: Gradients) -> System:
+    # Each is imported only here, since the frameworks are slow to load and may be missing.
+    if task["peer"] is None:
+        from .own_system import PushPull
+
+        return PushPull(gradients.forms, task["settings"])
+    if task["peer"].startswith("mxnet"):
+        from .mxnet_system import DistSync
+
+        return DistSync(gradients.forms, two_bit=task["peer"] == "mxnet-2bit")
+    from torch.distributed import FileStore
+
+    from . import torch_systems
+
+    store = FileStore(task["store"], task["size"])
+    torch_systems.join(store, task["rank"], task["size"], task["patience"])
+    return torch_systems.make(task["peer"], gradients.forms)
+
+
+def main() -> None:
+    task = json.loads(sys.argv[1])
+    gradients = Gradients(task["model"])
+    meter = Meter(task["interface"]) if task["interface"] else None
+    for record in timed_steps(_system(task, gradients), gradients, task["steps"], meter):
+        report(**record)
+    if "torch.distributed" in sys.modules:
+        sys.modules["torch.distributed"].destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""`bench exchange` as a worker of a job that the user started, on the user's own hosts."""
+
+import importlib.util
+import os
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+
+import bpscompress as bps
+
+from ..._settings import Settings, read_settings
+from ...transport import addresses
+from .cluster import Listener
+from .own_system import PushPull
+from .steps import Gradients, System, timed_steps
+
+
+class InJob:
+    def __init__(self, model: str, steps: int) -> None:
+        self._gradients, self._steps = Gradients(model), steps
+        self._settings = read_settings("worker")
+        self._grouped = False
+        bps.init()
+        self.encrypted = bool(self._settings.secret)
+        self.workers, self.servers = bps.size(), bps.stats().servers
+        self._has_torch = all(bps.allgather_object(bool(importlib.util.find_spec("torch"))))
+
+    def obstacle(self, peer: str) -> str | None:
+        if peer.startswith("mxnet"):
+            return "it needs a scheduler and servers of its own, so it cannot run inside a job"
+        return None if self._has_torch else "PyTorch is not installed on every worker"
+
+    def measure(self, peer: str | None, settings: str | None, listener: Listener) -> None:
+        system: System
+        if peer is None:
+            system = PushPull(self._gradients.forms, str(settings), f"{settings}/")
+        else:
+            from . import torch_systems
+
+            self._make_group()
+            system = torch_systems.make(peer, self._gradients.forms)
+        for record in timed_steps(system, self._gradients, self._steps):
+            for each in bps.allgather_object(record):
+                listener(each)
+
+    def close(self) -> None:
+        if self._grouped:
+            from torch.distributed import destroy_process_group
+
+            destroy_process_group()
+        bps.shutdown()
+
+    def _make_group(self) -> None:
+        """Gloo takes the interface that the job uses, and rank 0 listens on that alone."""
+        if self._grouped:
+            return
+        from torch.distributed import TCPStore
+
+        from . import torch_systems
+
+        address, patience = _own_address(self._settings), self._settings.timeout
+        for interface in _interfaces_with(address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        port, fd = 0, None
+        if bps.rank() == 0:
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            listener = socket.create_server((address, 0), family=family)
+            port, fd = listener.getsockname()[1], listener.detach()
+        host, port = bps.broadcast_object((address, port))
+        timeout = timedelta(seconds=patience)
+        store = TCPStore(host, port, bps.size(), bps.rank() == 0, timeout, master_listen_fd=fd)
+        torch_systems.join(store, bps.rank(), bps.size(), patience)
+        self._grouped = True
+
+
+def _own_address(settings: Settings) -> str:
+    if chosen := addresses.chosen_address(settings):
+        return chosen[0]
+    scheduler = settings.cluster and addresses.resolve(settings.cluster.host)
+    return (scheduler and addresses.route_to(scheduler)) or "127.0.0.1"
+
+
+def _interfaces_with(address: str) -> Iterator[str]:
+    return (name for _, name in socket.if_nameindex() if addresses.address_of(name) == address)

@@ -1,0 +1,50 @@
+"""A worker of the short job in which `advise` measures what entries, messages and bytes cost."""
+
+import statistics
+import time
+
+import numpy as np
+
+import bpscompress as bps
+
+from ...compression.partition import Array
+from .cluster import pid_of, report
+from .own_system import PushPull
+
+# Tensors, their elements and their settings. Those of "messages" are just large enough to travel
+# alone, and so sparse that they carry next to no bytes.
+LOADS = {
+    "nothing": (1, 1, "none"),
+    "entries": (200, 16, "none"),
+    "messages": (64, 65_536, "randomk k=1 ef=vanilla"),
+    "bytes": (32, 256_000, "none"),
+}
+_STEPS = 13
+
+
+def main() -> None:
+    server_clock = ~pid_of("server 0") << 3 | 2  # what clock_getcpuclockid gives on Linux
+
+    def clocks() -> Array:
+        return np.array(
+            [time.perf_counter(), time.process_time(), time.clock_gettime(server_clock)]
+        )
+
+    for load, (count, size, settings) in LOADS.items():
+        forms = dict.fromkeys(map(str, range(count)), (np.dtype("float32"), (size,)))
+        system = PushPull(dict(forms), settings, f"{load}/")
+        for name in forms:
+            system.load(name, np.zeros(size, np.float32))
+        steps = []
+        for _ in range(_STEPS):
+            bps.barrier()
+            before = clocks()
+            system.exchange()
+            steps.append(clocks() - before)
+        wall, worker, server = map(statistics.median, zip(*steps[2:], strict=True))
+        if bps.rank() == 0:
+            report(load=load, wall=wall, worker=worker, server=server)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""PyTorch's ways to average gradients, as peers in `bench exchange`."""
+
+import math
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+from ...compression.partition import Array
+from ...exchange.catalog import Form
+from .shapes import total_bytes
+from .steps import System
+
+
+def join(store: dist.Store, rank: int, size: int, patience: float) -> None:
+    timeout = timedelta(seconds=patience)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+class _InGroup(System):
+    def __init__(self, forms: dict[str, Form]) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        dtype = np.result_type(*(dtype for dtype, _ in forms.values()))
+        sizes = [math.prod(shape) for _, shape in forms.values()]
+        self._flat = torch.from_numpy(np.zeros(sum(sizes), dtype))
+        pieces = zip(forms.items(), self._flat.split(sizes), strict=True)
+        self._gradients = {name: piece.view(shape) for (name, (_, shape)), piece in pieces}
+
+    def load(self, name: str, gradient: Array) -> None:
+        self._gradients[name].numpy()[...] = gradient
+
+    def barrier(self) -> None:
+        dist.barrier()
+
+
+class AllReduce(_InGroup):
+    """Gloo at its best: one call on one buffer, with the division left to the optimizer."""
+
+    def exchange(self) -> None:
+        dist.all_reduce(self._flat)
+
+    def average(self, name: str) -> Array:
+        return np.asarray(self._gradients[name] / self.size)
+
+
+class _Given(torch.autograd.Function):
+    """A backward pass that takes no time, since its gradients lie ready."""
+
+    @staticmethod
+    def forward(context: Any, gradients: list[torch.Tensor], *_: torch.Tensor) -> torch.Tensor:
+        context.gradients = gradients
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(context: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # Autograd adopts a tensor that nobody else holds, and would copy any other.
+        return None, *(gradient.detach() for gradient in context.gradients)
+
+
+class _Model(torch.nn.Module):
+    def __init__(self, gradients: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.gradients = gradients
+        self.weights = torch.nn.ParameterList(torch.zeros_like(each) for each in gradients)
+
+    def forward(self) -> Any:
+        return _Given.apply(self.gradients, *self.weights)
+
+
+class Ddp(_InGroup):
+    def __init__(self, forms: dict[str, Form], hook: str | None) -> None:
+        super().__init__(forms)
+        model = _Model(list(self._gradients.values()))
+        self._weights = dict(zip(forms, model.weights, strict=True))
+        # With several buckets, PowerSGD's chained collectives get out of order on Gloo.
+        megabytes = total_bytes(forms) // 2**18 + 1 if hook == "powersgd" else None
+        self._model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=megabytes)
+        if hook == "fp16":
+            self._model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        elif hook == "powersgd":
+            state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
+            self._model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+
+    def load(self, name: str, gradient: Array) -> None:
+        super().load(name, gradient)
+        self._weights[name].grad = None
+
+    def exchange(self) -> None:
+        self._model().backward()
+
+    def average(self, name: str) -> Array:
+        return np.asarray(self._weights[name].grad)
+
+
+def make(name: str, forms: dict[str, Form]) -> System:
+    return AllReduce(forms) if name == "gloo" else Ddp(forms, name.partition("-")[2] or None)
