@@ -35,3 +35,18 @@ def test_a_wheel_built_from_the_sdist_runs_a_job_with_no_framework(jobs):
     assert done.returncode == 0, done.stderr
     assert "[1] 0.5 True" in done.stdout
     assert 'pip install ".[mxnet]"' in done.stdout
+
+    (jobs.cwd / "m.json").write_text('{"w": [100, 200]}')
+    bench = [
+        venv / "bin/bpscompress",
+        "bench",
+        "exchange",
+        "--model",
+        "m.json",
+        "--codec",
+        "onebit",
+    ]
+    done = jobs.call(bench)
+    assert done.returncode == 0, done.stderr
+    assert "Left out Gloo all-reduce: PyTorch is not installed" in done.stdout
+    assert 'pip install ".[bench]"' in jobs.call([*bench, "--plot", "e.png"]).stderr

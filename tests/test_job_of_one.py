@@ -136,3 +136,13 @@ def test_init_twice_is_harmless_and_may_follow_shutdown(monkeypatch):
 def test_the_core_imports_no_framework():
     script = "import sys, bpscompress; print({'mxnet', 'torch', 'keras'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_uncompressed_float16_keeps_its_partitions_and_integers_may_widen(alone):
+    x = np.full(1_000_000, 1e-7, "f2")
+    x[-1] = 40_000
+    compressor = bps.Compressor(x.size, "f2")
+    assert_array_equal(bps.push_pull(x.copy(), "h"), compressor.decompress(compressor.compress(x)))
+    bps.declare("i", compressor="onebit", scaling=True, ef="vanilla")
+    for dtype in ("i4", "i8"):
+        assert_array_equal(bps.push_pull(np.arange(200_000, dtype=dtype), "i"), np.arange(200_000))

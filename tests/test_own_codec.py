@@ -3,6 +3,9 @@
 The installed example goes through the conformance suite and the exchange's tests as "own".
 """
 
+import sys
+import time
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -92,6 +95,7 @@ def test_an_entry_point_that_does_not_load_is_named(tmp_path, monkeypatch):
     ("name", "codec", "message"),
     [
         ("Top-K", Halves, "built-in"),
+        ("Ternary", Halves, "installed as ternary:Ternary, which is what servers would use"),
         ("a b", Halves, "starts with a letter"),
         (Halves, "halves", "starts with a letter"),
         ("fine", dict, "must be a subclass"),
@@ -101,6 +105,11 @@ def test_an_entry_point_that_does_not_load_is_named(tmp_path, monkeypatch):
 def test_a_bad_registration_is_named(name, codec, message):
     with pytest.raises(bps.ConfigError, match=message):
         bps.register_codec(name, codec)
+
+
+def test_a_class_in_place_of_a_name_is_refused_even_if_it_is_named_like_a_built_in():
+    with pytest.raises(bps.ConfigError, match="register_codec"):
+        bps.Compressor(4, compressor=type("OneBit", (Halves,), {}))
 
 
 def test_another_codecs_payload_of_the_same_length_is_refused():
@@ -133,6 +142,16 @@ def decode_times(factor):
     return decode
 
 
+def decode_with_16_bit_indices(self, payload, out, key):
+    out[self.chosen(out.size, key).astype(np.uint16)] = payload.view(np.float32)
+
+
+def encode_through_a_shared_buffer(self, x, out, key):
+    self.buffer = x
+    time.sleep(0.005)
+    Halves.encode(self, self.buffer, out, key)
+
+
 def decode_with_a_memory(self, payload, out, key):
     self.calls = getattr(self, "calls", 0) + 1
     out[:] = self.calls
@@ -150,8 +169,12 @@ def decode_with_a_memory(self, payload, out, key):
         ({"chosen": lambda self, n, key: np.random.permutation(n)[::2]}, "key|two ways"),
         ({"decode": decode_with_a_memory}, "decoded in two ways"),
         ({"decode": lambda self, p, out, key: out.fill(p.any() / p.any().astype(int))}, "zeros"),
-        ({"decode": decode_times(3)}, "error feedback"),
-        ({"decode": decode_times(0)}, "error feedback"),
+        ({"decode": decode_times(3)}, "error feedback needs less than 1"),
+        ({"decode": decode_times(0)}, "error feedback needs less than 1"),
+        ({"decode": decode_with_16_bit_indices}, "a whole partition"),
+        ({"chosen": lambda self, n, key: np.arange((n + 1) // 2)}, "never sent"),
+        ({"encode": encode_through_a_shared_buffer}, "several threads"),
+        ({"encode": lambda self, x, out, key: sys.exit("bye")}, r"SystemExit.*test_own_codec\.py:"),
     ],
 )
 def test_the_check_finds_a_faulty_codec(methods, message):

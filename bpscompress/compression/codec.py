@@ -2,11 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import ConfigError
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 BUILT_IN = ("none", "onebit", "topk", "randomk", "dithering", "quantize")
 ENTRY_POINTS = "bpscompress.codecs"
@@ -55,9 +60,50 @@ def register_codec(name: str, codec: type[Codec] | Codec) -> None:
         )
     if plain_spelling(name) in BUILT_IN:
         raise ConfigError(f"{name!r} is a built-in codec; choose another name")
+    if (entry := _installed(name)) and _load(entry) is not codec:
+        raise ConfigError(
+            f"{name!r} is installed as {entry.value}, which is what servers would use; "
+            "choose another name"
+        )
+    _known[plain_spelling(name)] = name, _instance(name, codec)
+
+
+def find_codec(name: str) -> tuple[str, Codec] | None:
+    """A name may come from a peer, so it is only ever compared with what this host has."""
+    if plain_spelling(name) not in _known and (entry := _installed(name)):
+        register_codec(entry.name, _load(entry))
+    return _known.get(plain_spelling(name))
+
+
+def codec_names() -> list[str]:
+    own = {name for name, _ in _known.values()} | {entry.name for entry in _entry_points()}
+    return [*BUILT_IN, *sorted(own)]
+
+
+def _entry_points() -> Iterable["EntryPoint"]:
+    from importlib.metadata import entry_points  # slow to import, and seldom needed
+
+    return entry_points(group=ENTRY_POINTS)
+
+
+def _installed(name: str) -> "EntryPoint | None":
+    wanted = plain_spelling(name)
+    return next((each for each in _entry_points() if plain_spelling(each.name) == wanted), None)
+
+
+def _load(entry: "EntryPoint") -> Any:
+    try:
+        return entry.load()
+    except Exception as error:
+        raise ConfigError(
+            f"codec {entry.name!r} is installed, but {entry.value} fails to load: {error!r}"
+        ) from error
+
+
+def _instance(name: str, codec: Any) -> Codec:
     if isinstance(codec, type) and issubclass(codec, Codec):
         try:
-            codec = codec()
+            return codec()
         except TypeError as error:
             raise ConfigError(f"codec {name!r} cannot be made: {error}") from error
     if not isinstance(codec, Codec):
@@ -65,31 +111,4 @@ def register_codec(name: str, codec: type[Codec] | Codec) -> None:
             f"codec {name!r} must be a subclass of bpscompress.Codec, or an instance of one, "
             f"not {codec!r}"
         )
-    _known[plain_spelling(name)] = name, codec
-
-
-def find_codec(name: str) -> tuple[str, Codec] | None:
-    """A name may come from a peer, so it is only ever compared with what this host has."""
-    wanted = plain_spelling(name)
-    if wanted not in _known:
-        from importlib.metadata import entry_points  # slow to import, and seldom needed
-
-        for entry in entry_points(group=ENTRY_POINTS):
-            if plain_spelling(entry.name) == wanted:
-                try:
-                    loaded = entry.load()
-                except Exception as error:
-                    raise ConfigError(
-                        f"codec {entry.name!r} is installed, but {entry.value} fails to load: "
-                        f"{error!r}"
-                    ) from error
-                register_codec(entry.name, loaded)
-                break
-    return _known.get(wanted)
-
-
-def codec_names() -> list[str]:
-    from importlib.metadata import entry_points
-
-    own = {name for name, _ in _known.values()} | entry_points(group=ENTRY_POINTS).names
-    return [*BUILT_IN, *sorted(own)]
+    return codec

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import Error, PayloadError
+from .._errors import Error
+from .._settings import PARTITION_BYTES
 from .compressor import Compressor
 from .parse import parse_spec
 from .partition import Array
 
 _SIZES = (1, 2, 7, 33, 257, 4099)
-_FEEDBACK_ROUNDS = 400
+_FEEDBACK_ROUNDS = 3000
 
 
 def check_codec(name: str, **params: Any) -> None:
@@ -30,7 +31,7 @@ def check_codec(name: str, **params: Any) -> None:
             for kind, x in _inputs(size):
                 _try(name, f"{kind} of size {size}", _check_round_trip, stateless, x)
         _try(name, "several threads", _check_threads, stateless)
-        _try(name, "damaged payloads", _check_damage, stateless)
+        _try(name, "a whole partition", _check_likeness, stateless, spec.ef)
         if spec.ef:
             _try(name, "error feedback", _check_feedback, {**params, "momentum": None})
 
@@ -84,34 +85,26 @@ def _check_threads(params: dict[str, Any]) -> str | None:
     return None
 
 
-def _check_damage(params: dict[str, Any]) -> str | None:
-    compressor, random = Compressor(333, **params), np.random.default_rng(0)
-    for _ in range(100):
-        payload = np.frombuffer(compressor.compress(_normal(333)), np.uint8)
-        payload[random.integers(payload.size, size=3)] = random.integers(256, size=3)
-        out = np.full(333, 7, np.float32)
-        try:
-            with np.errstate(all="ignore"):
-                compressor.decompress(payload, out)
-        except PayloadError:
-            if (out != 7).any():
-                return "a payload was refused after part of it was written"
+def _check_likeness(params: dict[str, Any], with_feedback: bool) -> str | None:
+    x = _normal(PARTITION_BYTES // 4)
+    compressor = Compressor(x.size, **params)
+    y, x = compressor.decompress(compressor.compress(x)).astype(np.float64), x.astype(np.float64)
+    error = np.linalg.norm(x - y) / np.linalg.norm(x)
+    if error >= 1 and with_feedback:
+        return f"its error is {error:.2f} times x, and error feedback needs less than 1"
+    if error >= 1 and not 0.8 < (x @ y) / (x @ x) < 1.25:
+        return "what comes back is neither nearer to x than zero is, nor right on average"
     return None
 
 
 def _check_feedback(params: dict[str, Any]) -> str | None:
-    """What is still owed may grow for a while, as under a sparse codec, but not without bound."""
-    compressor, owed = Compressor(1000, **params), np.zeros(1000)
-    handed_in = 0.0
-    for step in range(_FEEDBACK_ROUNDS):
-        gradient = _normal(1000) + _normal(1000, step + 1) / 4
+    """What is still owed may grow for a while, as under a sparse codec, but must level off."""
+    steady, noise = _normal(100), np.random.default_rng(1)
+    compressor, owed, sizes = Compressor(steady.size, **params), np.zeros(steady.size), []
+    for _ in range(_FEEDBACK_ROUNDS):
+        gradient = steady + noise.standard_normal(steady.size, np.float32) / 4
         owed += gradient - compressor.decompress(compressor.compress(gradient))
-        handed_in += float(np.linalg.norm(gradient))
-        if not np.isfinite(owed).all():
-            break
-    if not np.linalg.norm(owed) < 0.9 * handed_in:
-        return (
-            f"in {_FEEDBACK_ROUNDS} rounds the residual kept nearly all that was handed in, or "
-            "more. decode(encode(x)) must be nearer to x than zero is"
-        )
+        sizes.append(np.linalg.norm(owed))
+    if not np.max(sizes) < 1.5 * np.max(sizes[: _FEEDBACK_ROUNDS // 2]) + 1:
+        return f"the residual still grows after {_FEEDBACK_ROUNDS} rounds. Is something never sent?"
     return None

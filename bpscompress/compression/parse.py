@@ -7,7 +7,7 @@ from decimal import Context, Decimal, InvalidOperation
 from typing import Any
 
 from .._errors import ConfigError, suggest
-from .codec import BUILT_IN, codec_names, find_codec, plain_spelling
+from .codec import BUILT_IN, Codec, codec_names, find_codec, plain_spelling
 from .spec import QUANTIZE_BLOCK, SPARSE, Spec
 
 ATTRIBUTES = {
@@ -218,10 +218,11 @@ class _Values:
 
     def compressor(self) -> str:
         typed = self._keys.get("compressor", "none")
-        if _word(typed) in BUILT_IN:
+        is_codec = issubclass(typed if isinstance(typed, type) else type(typed), Codec)
+        if _word(typed) in BUILT_IN and not is_codec:
             return _word(typed)
         if not isinstance(typed, str):
-            raise self._bad("compressor", "a codec's name")
+            raise self._bad("compressor", "a codec's name, such as register_codec gives")
         try:
             found = find_codec(typed)
         except ConfigError as error:

@@ -187,8 +187,9 @@ class Partition:
         add: bool = False,
     ) -> bool:
         """Returns False if the payload was flagged as non-finite; `out` is then all NaN."""
-        # A residual grows without bound as the rate falls. That must not end as Inf in the weights.
-        saturate = self._spec.ef and out.itemsize == 2
+        # A residual grows without bound as the rate falls, and an L2 norm with the size. Neither
+        # may end as Inf in the weights.
+        saturate = (self._spec.ef or self._spec.l2) and out.itemsize == 2
         try:
             return self._kernel.decode(payload, out, _type_of(out), divisor, scale, add, saturate)
         except ValueError as problem:
@@ -220,7 +221,7 @@ def _make_kernel(layout: Layout, index: int, n: int, kernels: str) -> _kernels.K
         found = find_codec(spec.compressor)
         assert found is not None  # the parser saw to that
         key = _key(f"{plain_spelling(spec.compressor)}/{identity}")
-        return UserKernel(kernels, *found, n, key)
+        return UserKernel(kernels, layout.name or "Compressor", *found, n, key)
     return _kernels.Kernel(
         kernels,
         spec.compressor,

@@ -6,6 +6,7 @@ the built-in ones: its payload is x, and a payload of decoded values gives the r
 
 import hashlib
 import operator
+import traceback
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,10 @@ _LARGEST_BODY = 2**31 - 1
 
 
 class UserKernel:
-    def __init__(self, kernels: str, name: str, codec: Codec, n: int, key: int) -> None:
-        self._name, self._codec, self._key = name, codec, key
+    def __init__(
+        self, kernels: str, tensor: str, name: str, codec: Codec, n: int, key: int
+    ) -> None:
+        self._tensor, self._name, self._codec, self._key = tensor, name, codec, key
         self._dense = _kernels.Kernel(kernels, "none", "float32", n)
         self._header_bytes = self._dense.payload_size - 4 * n
         self._frame = _kernels.Kernel(
@@ -64,7 +67,7 @@ class UserKernel:
                 self._call("decode", self._body(payload.toreadonly()), sent, round)
                 _kernels.in_standard_mode(np.subtract, residual, sent, residual)
         except ValueError as problem:
-            raise Error(str(problem)) from problem.__cause__
+            raise Error(f"{self._tensor}: {problem}") from problem.__cause__
         return True, 0
 
     def check(self, payload: memoryview) -> tuple[int, bool]:
@@ -114,8 +117,11 @@ class UserKernel:
         key = int.from_bytes(digest, "little")
         try:
             returned = _kernels.in_standard_mode(getattr(self._codec, method), source, out, key)
-        except Exception as error:
-            raise ValueError(f"codec {self._name!r}: {method} raised {error!r}") from error
+        except (Exception, SystemExit) as error:  # an exit would end only a thread, in silence
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise ValueError(
+                f"codec {self._name!r}: {method} raised {error!r} at {place.filename}:{place.lineno}"
+            ) from error
         if returned is not None and returned is not out and not out.any():
             raise ValueError(
                 f"codec {self._name!r}: {method} must write into out, not return its result"

@@ -82,12 +82,15 @@ class Catalog:
         partitions = [Partition(layout, i, self.kernels, rank) for i in range(layout.count)]
         if old and self.spec(name) != PLAIN:
             was = old.signature.layout
-            if (was.size, was.step, was.spec) != (layout.size, layout.step, layout.spec):
+            stateful = layout.spec != PLAIN
+            if (was.size, was.spec) != (layout.size, layout.spec) or (
+                stateful and was.step != layout.step
+            ):
                 raise ConfigError(
                     f"{name}: it is compressed as {was.size} {was.dtype}, and cannot become "
                     f"{layout.size} {layout.dtype}; use another name"
                 )
-            for partition, before in zip(partitions, old.partitions, strict=True):
+            for partition, before in zip(partitions, old.partitions, strict=stateful):
                 partition.state = before.state
         plan = self._plans[name] = Plan((form, average), signature, partitions)
         return plan

@@ -55,7 +55,9 @@ class Signature:
         """For a sum."""
         dtype, size = np.dtype(self.dtype), math.prod(self.shape)
         spec = parse_spec(self.name, self.spec).applied_to(dtype, size, self.min_compress_bytes)
-        step = min(self.partition_bytes, _PLAIN_BYTES) if spec == PLAIN else self.partition_bytes
+        step = self.partition_bytes
+        if spec == PLAIN and dtype != np.float16:  # which has a scale for each partition
+            step = min(step, _PLAIN_BYTES)
         return Layout(self.name, spec, dtype, size, step)
 
     def differences(self, who: str, other: "Signature", other_who: str) -> str:

@@ -68,9 +68,10 @@ class Timeline:
         return marks
 
     def write_if_due(self) -> None:
-        """A long job should not have to end before its trace can be read."""
-        news = self._marks[self._written :] if self._past_the_end else ()
-        if news and all(marks.decode for marks in news):
+        """A long job should not have to end before its trace can be read. Names that reach
+        the traced steps later are added when it does."""
+        due = self._past_the_end and not self._written
+        if due and all(marks.decode for marks in self._marks):
             self._write()
 
     def close(self) -> None:

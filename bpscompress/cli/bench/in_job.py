@@ -1,6 +1,6 @@
 """`bench exchange` as a worker of a job that the user started, on the user's own hosts."""
 
-import importlib.util
+import importlib
 import os
 import socket
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ from datetime import timedelta
 
 import bpscompress as bps
 
+from ..._errors import Error, JobError
 from ..._settings import Settings, read_settings
 from ...transport import addresses
-from .cluster import Listener
+from .cluster import Listener, Record
 from .own_system import PushPull
-from .steps import Gradients, System, timed_steps
+from .steps import Gradients, timed_steps
 
 
 class InJob:
@@ -23,32 +24,55 @@ class InJob:
         bps.init()
         self.encrypted = bool(self._settings.secret)
         self.workers, self.servers = bps.size(), bps.stats().servers
-        self._has_torch = all(bps.allgather_object(bool(importlib.util.find_spec("torch"))))
 
     def obstacle(self, peer: str) -> str | None:
         if peer.startswith("mxnet"):
             return "it needs a scheduler and servers of its own, so it cannot run inside a job"
-        return None if self._has_torch else "PyTorch is not installed on every worker"
+        try:
+            importlib.import_module("torch.distributed")
+            problem = None
+        except Exception as error:
+            problem = f"PyTorch does not load on worker {bps.rank()} ({error})"
+        return next(filter(None, bps.allgather_object(problem)), None)
 
     def measure(self, peer: str | None, settings: str | None, listener: Listener) -> None:
-        system: System
+        """If a peer fails on any worker, all raise `Error`, and can go on with the next."""
         if peer is None:
             system = PushPull(self._gradients.forms, str(settings), f"{settings}/")
+            records = timed_steps(system, self._gradients, self._steps)
         else:
+            records = self._steps_of(peer)
+        for record in records:
+            everyones = bps.allgather_object(record)
+            if failures := [each["failure"] for each in everyones if "failure" in each]:
+                self._leave_group()
+                raise Error(failures[0])
+            for each in everyones:
+                listener(each)
+
+    def close(self) -> None:
+        self._leave_group()
+        bps.shutdown()
+
+    def _steps_of(self, peer: str) -> Iterator[Record]:
+        try:
             from . import torch_systems
 
             self._make_group()
             system = torch_systems.make(peer, self._gradients.forms)
-        for record in timed_steps(system, self._gradients, self._steps):
-            for each in bps.allgather_object(record):
-                listener(each)
+            yield from timed_steps(system, self._gradients, self._steps)
+        except JobError:
+            raise
+        except Exception as error:
+            self._leave_group()  # which ends the others' wait
+            yield {"failure": f"worker {bps.rank()}: {error!r}"}
 
-    def close(self) -> None:
+    def _leave_group(self) -> None:
         if self._grouped:
             from torch.distributed import destroy_process_group
 
+            self._grouped = False
             destroy_process_group()
-        bps.shutdown()
 
     def _make_group(self) -> None:
         """Gloo takes the interface that the job uses, and rank 0 listens on that alone."""

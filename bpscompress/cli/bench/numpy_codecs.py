@@ -60,7 +60,10 @@ def _dense(spec: Spec, x: Array) -> Decoder:
 
 def _onebit(spec: Spec, x: Array) -> Decoder:
     blocks = _blocks(x, spec.block)
-    scales = np.abs(blocks).mean(1, keepdims=True) if spec.scaling else np.float32(1)
+    scales = np.ones((len(blocks), 1), np.float32)
+    if spec.scaling:
+        scales = np.abs(blocks).mean(1, keepdims=True)
+        scales[-1] *= blocks.shape[1] / (blocks.shape[1] - (blocks.size - x.size))  # its padding
     packed = np.packbits(blocks < 0, axis=1)
 
     def decode(out: Array) -> None:

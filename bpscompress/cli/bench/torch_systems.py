@@ -27,10 +27,14 @@ class _InGroup(System):
         sizes = [math.prod(shape) for _, shape in forms.values()]
         self._flat = torch.from_numpy(np.zeros(sum(sizes), dtype))
         pieces = zip(forms.items(), self._flat.split(sizes), strict=True)
-        self._gradients = {name: piece.view(shape) for (name, (_, shape)), piece in pieces}
+        # PowerSGD takes neither a scalar nor an empty tensor.
+        self._gradients = {
+            name: piece.view(shape or 1) for (name, (_, shape)), piece in pieces if len(piece)
+        }
 
     def load(self, name: str, gradient: Array) -> None:
-        self._gradients[name].numpy()[...] = gradient
+        if gradient.size:
+            self._gradients[name].numpy()[...] = gradient
 
     def barrier(self) -> None:
         dist.barrier()
@@ -74,7 +78,7 @@ class Ddp(_InGroup):
     def __init__(self, forms: dict[str, Form], hook: str | None) -> None:
         super().__init__(forms)
         model = _Model(list(self._gradients.values()))
-        self._weights = dict(zip(forms, model.weights, strict=True))
+        self._weights = dict(zip(self._gradients, model.weights, strict=True))
         # With several buckets, PowerSGD's chained collectives get out of order on Gloo.
         megabytes = total_bytes(forms) // 2**18 + 1 if hook == "powersgd" else None
         self._model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=megabytes)
@@ -85,8 +89,9 @@ class Ddp(_InGroup):
             self._model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
     def load(self, name: str, gradient: Array) -> None:
-        super().load(name, gradient)
-        self._weights[name].grad = None
+        if gradient.size:
+            super().load(name, gradient)
+            self._weights[name].grad = None
 
     def exchange(self) -> None:
         self._model().backward()

@@ -1,0 +1,107 @@
+"""`advise`. How close it comes to real times is for benchmarks/advice.py to say."""
+
+import ast
+import re
+
+import numpy as np
+import pytest
+
+import bpscompress as bps
+from bpscompress.cli.bench.advise import Advisor
+from bpscompress.cli.bench.prediction import Cuts, Setup, Traffic, predict
+from bpscompress.cli.bench.presets import PRESETS, as_params
+from bpscompress.cli.bench.shapes import read_model
+from bpscompress.cli.bench.speeds import KernelSpeeds, Overhead, Transport
+from bpscompress.compression.parse import parse_spec
+from commands import model, results
+from reference import gradient
+
+RESNET, USUAL = read_model("resnet50"), Cuts(4_096_000, 65536)
+FREE = KernelSpeeds(0, 0, 0, 1), Transport(Overhead(0, 0, 0), Overhead(0, 0, 0), 0, 2, 2)
+ONE_PASS = 102_228_128 * 8 / (1e9 * 1448 / 1514)  # ResNet-50 through a gigabit link
+MODEL = {"hidden": [2000, 1000], "output": [1000, 1000], "bias": [1000]}
+
+
+def spec_of(preset):
+    return parse_spec("", PRESETS[preset])
+
+
+def advice(jobs, words, shapes=MODEL):
+    source = [] if "--model" in words else ["--model", model(jobs, shapes)]
+    return results(jobs, "advise", "-n", "2", *source, *words.split())
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_predicted_bytes_are_those_that_a_job_sends(preset):
+    forms = dict(list(RESNET.items())[-20:]) | {"none": (np.dtype("f2"), (0, 3))}
+    bps.init()
+    try:
+        for _ in range(2):  # the first round also defines the names
+            before = bps.stats().sent_bytes
+            for name, (dtype, shape) in forms.items():
+                bps.declare(name, **as_params(PRESETS[preset]))
+                bps.push_pull(np.ones(shape, dtype), name)
+        assert Traffic(forms, spec_of(preset), USUAL).sent == bps.stats().sent_bytes - before
+    finally:
+        bps.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("workers", "servers", "colocated", "passes"),
+    [(2, 1, False, 2), (8, 2, False, 4), (2, 4, False, 1), (2, 2, True, 1), (4, 4, True, 1.5)],
+)
+def test_with_free_processors_the_busiest_link_decides(workers, servers, colocated, passes):
+    traffic = Traffic(RESNET, spec_of("none"), USUAL)
+    predicted = predict(traffic, Setup(1e9, workers, servers, colocated), *FREE, 0)
+    assert passes <= predicted.exchange / ONE_PASS < 1.05 * passes
+
+
+def test_a_step_hides_the_exchange_behind_its_backward_pass_alone():
+    traffic, setup = Traffic(RESNET, spec_of("none"), USUAL), Setup(1e9, 2, 1)
+    short, long = (predict(traffic, setup, *FREE, compute) for compute in (0.3, 30))
+    assert short.step == pytest.approx(0.1 + short.exchange)
+    assert 30 < long.step < 30.02
+
+
+def test_more_workers_need_more_servers_and_finer_partitions():
+    advisor, spec = Advisor(RESNET, 0.2, FREE[1]), spec_of("onebit")
+    advisor.kernels[spec] = FREE[0]
+    chosen = [advisor.fewest_servers(spec, Setup(1e9, workers, 1)) for workers in (2, 64, 1024)]
+    servers = [setup.servers for setup, _ in chosen]
+    assert 1 == servers[0] < servers[1] < servers[2] <= 1024
+    assert chosen[0][1] == USUAL > chosen[2][1]
+
+
+def test_on_a_slow_link_sgd_gets_a_harsh_codec_in_settings_that_can_be_pasted(jobs, alone):
+    found = advice(jobs, "--link 10mbit --compute 10ms --optimizer SGD")
+    assert found["recommended"] == "topk-1%"
+    pasted = ast.literal_eval(re.search(r"compression_params=(.*)", jobs.shown)[1])
+    assert pasted == found["compression_params"]
+    bps.declare("w", mu=0.9, **pasted)
+    bps.push_pull(gradient(1000, 0), "w")
+    assert bps.stats().tensors["w"].compression == "topk k=1% ef=vanilla momentum=nesterov mu=0.9"
+
+
+def test_adam_gets_quantize_and_no_momentum(jobs):
+    found = advice(jobs, "--link 10mbit --compute 10ms --optimizer adam")
+    assert found["compression_params"] == {"compressor": "quantize", "bits": 4, "ef": "vanilla"}
+
+
+@pytest.mark.parametrize(
+    ("words", "shapes"),
+    [("--link 100gbit --compute 60s", MODEL), ("--link 1mbit --compute 0", {"bias": [10]})],
+)
+def test_it_says_when_not_to_compress(jobs, words, shapes):
+    found = advice(jobs, f"{words} --optimizer sgd --codec onebit --codec quantize-4", shapes)
+    assert (found["recommended"], found["compression_params"]) == ("none", None)
+    assert "do not compress" in jobs.shown
+
+
+def test_rows_that_no_batch_touched_rule_out_onebit(jobs):
+    table = np.zeros((5000, 64), "f4")
+    table[::50] = 1
+    np.savez(jobs.cwd / "g.npz", table=table, dense=gradient(64_000, 0).reshape(1000, 64))
+    words = "--link 10mbit --compute 1s --optimizer sgd --codec onebit --codec topk-1%"
+    found = advice(jobs, f"--model g.npz {words}")
+    assert (found["embeddings"], found["recommended"]) == (["table"], "topk-1%")
+    assert "One bit cannot say zero" in jobs.shown

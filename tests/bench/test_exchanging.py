@@ -1,0 +1,123 @@
+"""`bench exchange`: every system really averages, on the link that was asked for."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from commands import (
+    MODEL_BYTES,
+    assert_is_a_plot,
+    model,
+    needs_mxnet,
+    needs_namespaces,
+    refusal,
+    results,
+)
+from jobs import BPSCOMPRESS, is_running, wait_until
+from reference import gradient
+
+EXCHANGE = "bench", "exchange", "--steps", "2"
+
+
+def by_system(found):
+    return {row["system"]: row for row in found["systems"]}
+
+
+@needs_namespaces
+@needs_mxnet
+def test_every_system_averages_over_the_shaped_link(jobs):
+    words = shlex.split(
+        "--link 100mbit --codec none --codec quantize-4 --codec onebit --plot e.png"
+    )
+    before = Path("/proc/net/dev").read_text().count("\n")
+    found = results(jobs, *EXCHANGE, "--model", model(jobs), *words)
+    assert not found["left_out"]
+    # The share of the gradients' bytes that leaves a worker's interface, and the error left.
+    expected = {
+        "none": (1, 0),
+        "quantize-4": (0.13, 0.25),
+        "onebit": (0.035, 2),
+        "gloo": (1, 0),
+        "ddp": (1, 0),
+        "ddp-fp16": (0.5, 0.001),
+        "ddp-powersgd": (0.008, 2),
+        "mxnet": (1, 0),
+        "mxnet-2bit": (0.064, 2),
+    }
+    assert list(by_system(found)) == list(expected)
+    for row, (share, error) in zip(found["systems"], expected.values(), strict=True):
+        # An interface also counts TCP's receipts, and what a full queue made it send again.
+        assert 0.9 * share < row["sent_bytes"] / MODEL_BYTES < 1.5 * share + 0.06, row
+        assert error / 10 <= row["error"] <= error + 1e-6, row
+        # No machine, however fast, gets these bytes through that link sooner.
+        assert min(row["each_ms"]) > (share * MODEL_BYTES - 65536) * 8 / 100e6 * 1000, row
+    assert Path("/proc/net/dev").read_text().count("\n") == before
+    assert not list(jobs.tmp.glob("bpscompress*"))
+    assert_is_a_plot(jobs.cwd / "e.png")
+
+
+@needs_namespaces
+def test_with_a_server_on_each_host_a_share_of_the_bytes_stays_there(jobs):
+    shapes = {str(number): [100_000] for number in range(12)}
+    words = shlex.split("--link 10gbit -n 3 --colocate --codec none --peers none")
+    found = results(jobs, *EXCHANGE, "--model", model(jobs, shapes), *words)
+    assert found["servers"] == 3
+    assert found["systems"][0]["sent_bytes"] / 4.8e6 == pytest.approx(4 / 3, 0.05)
+
+
+def test_the_users_own_gradients_go_over_loopback_even_without_namespaces(jobs):
+    np.savez(jobs.cwd / "g.npz", w=gradient(50_000, 0).astype("f2"), b=np.ones(3))
+    (jobs.folder / "unshare").write_text("#!/bin/sh\necho not here >&2; exit 1")
+    (jobs.folder / "unshare").chmod(0o755)
+    path = f"{jobs.folder}:{os.environ['PATH']}"
+    words = ["--model", "g.npz", "--codec", "none", "--peers", "none"]
+    (row,) = results(jobs, *EXCHANGE, *words, PATH=path)["systems"]
+    assert 100_024 < row["sent_bytes"] < 100_200
+    assert row["error"] < 0.001
+    assert "refuses: not here" in refusal(jobs, *EXCHANGE, "--link", "1gbit", PATH=path)
+    assert "every interface" in refusal(jobs, *EXCHANGE, "--peers", "mxnet", PATH=path)
+
+
+def test_inside_a_job_rank_0_reports_on_that_job(jobs):
+    words = [*EXCHANGE, "--model", model(jobs), "--codec", "none", "--codec", "topk-1%"]
+    run = [BPSCOMPRESS, "run", "-n", "3", "-s", "2", "--", BPSCOMPRESS]
+    done = jobs.call([*run, *words, "--json", "e.json"])
+    assert done.returncode == 0, done.stderr
+    assert {line[:3] for line in done.stdout.splitlines()} == {"[0]"}
+    found = json.loads((jobs.cwd / "e.json").read_text())
+    assert (found["workers"], found["servers"]) == (3, 2)
+    assert list(found["left_out"]) == ["mxnet", "mxnet-2bit"]
+    assert all(by_system(found)[system]["error"] < 1e-6 for system in ("none", "gloo", "ddp"))
+    assert "runs inside one" in refusal(jobs, *run[1:], *words, "--link", "1gbit")
+
+
+def test_a_peer_that_fails_is_reported_and_the_others_are_kept(jobs):
+    (jobs.folder / "torch.py").write_text("raise ImportError('a broken install')")
+    words = ["--model", model(jobs), "--codec", "none", "--peers", "gloo", "--json"]
+    done = jobs.call([BPSCOMPRESS, *EXCHANGE, *words], PYTHONPATH=jobs.folder)
+    found = json.loads(done.stdout)
+    assert done.returncode == 1
+    assert list(by_system(found)) == ["none"]
+    assert "a broken install" in found["failed"]["gloo"]
+    assert "FAILED: gloo" in done.stderr
+
+
+@needs_namespaces
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_or_namespace_outlives_the_benchmark(jobs, number):
+    words = ["--model", model(jobs), "--link", "1mbit", "--codec", "none", "--peers", "none"]
+    with subprocess.Popen([BPSCOMPRESS, *EXCHANGE, *words], env=jobs.env(), cwd=jobs.cwd) as bench:
+        children = Path(f"/proc/{bench.pid}/task/{bench.pid}/children")
+        wait_until(
+            lambda: list(jobs.tmp.glob("**/lr.s")) and len(children.read_text().split()) == 8
+        )
+        started = children.read_text().split()
+        bench.send_signal(number)
+    assert bench.returncode in (128 + number, -signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, started)))

@@ -1,0 +1,115 @@
+"""`bench kernels`, `bench ratios` and `bench train`. No test judges a speed."""
+
+import json
+import shlex
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import bpscompress as bps
+from bpscompress.cli.bench.numpy_codecs import NumpyCompressor
+from bpscompress.cli.bench.presets import PRESETS, as_params
+from bpscompress.compression.parse import parse_spec
+from commands import assert_is_a_plot, needs_mxnet, refusal, results
+from jobs import BPSCOMPRESS
+from reference import CODECS, gradient, through_codec
+
+
+def test_kernels_are_measured_beside_numpy_and_torch_with_one_thing_varied_at_a_time(jobs):
+    words = shlex.split(
+        "--size 100k 3000 --threads 1 2 --input normal zeros --rounds 1 --plot k.png"
+    )
+    found = results(jobs, "bench", "kernels", *words)
+    assert {(row["size"], row["threads"], row["input"]) for row in found["rows"]} == {
+        (100_000, 1, "normal"),
+        (100_000, 2, "normal"),
+        (100_000, 1, "zeros"),
+        (3000, 1, "normal"),
+    }
+    assert len(found["rows"]) == 4 * (len(PRESETS) - 1)
+    for row in found["rows"][: len(PRESETS) - 1]:
+        assert min(row[key] for key in ("encode", "decode", "numpy_encode", "numpy_decode")) > 0
+        assert ("torch_topk" in row) == row["codec"].startswith("topk")
+        assert f"{row['encode']:.2f}" in jobs.shown
+    assert_is_a_plot(jobs.cwd / "k.png")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_numpy_yardstick_does_the_same_work(preset):
+    spec, x = parse_spec("", PRESETS[preset]), gradient(1_100_001, 0)
+    plain, ours = NumpyCompressor(spec, x.size), bps.Compressor(x.size, **as_params(spec))
+    y = np.empty_like(x)
+    for _ in range(2):  # the second round has a residual
+        plain.decompress(plain.compress(x), y)
+        expected = ours.decompress(ours.compress(x))
+    if preset.startswith(("randomk", "dithering")):
+        assert_allclose(np.linalg.norm(x - y), np.linalg.norm(x - expected), rtol=0.02)
+    else:
+        assert np.mean(np.isclose(y, expected, 1e-4)) > 0.9999
+
+
+def test_ratios_are_the_real_bytes_and_errors_of_the_users_file(jobs):
+    arrays = {"w": gradient(50_000, 0).reshape(100, -1), "[b]": gradient(10, 1)}
+    arrays |= {"v": gradient(20_000, 2) ** 3, "unused": np.zeros(20_000, "f4")}
+    np.savez(jobs.cwd / "g.npz", **arrays)
+    words = ["--codec", "quantize-4", "--codec", "Top-K k=2%", "--codec", "ternary"]
+    found = results(jobs, "bench", "ratios", "g.npz", *words, "--plot", "r.png")
+    codecs = CODECS["quantize-4"], {"compressor": "topk", "k": 0.02}, CODECS["own"]
+    for row, params in zip(found["codecs"], codecs, strict=True):
+        missed = {name: x.ravel() - through_codec(x.ravel(), params) for name, x in arrays.items()}
+        missed["[b]"] *= 0  # too small for a codec
+        for name in "wv":
+            error = np.linalg.norm(missed[name]) / np.linalg.norm(arrays[name])
+            assert row["tensors"][name]["error"] == pytest.approx(error, 1e-4)
+        squares = [sum(np.square(x).sum() for x in each.values()) for each in (missed, arrays)]
+        assert row["error"] == pytest.approx(np.sqrt(squares[0] / squares[1]), 1e-4)
+        assert row["tensors"]["unused"]["error"] == 0
+    quantized = found["codecs"][0]
+    assert quantized["tensors"]["w"]["payload_bytes"] == 16 + 25_000 + 4 * 196
+    assert quantized["payload_bytes"] == 4 * 16 + 45_000 + 4 * (196 + 2 * 79) + 40
+    assert "[b]" in jobs.shown
+    assert_is_a_plot(jobs.cwd / "r.png")
+
+
+def test_without_a_file_ratios_takes_gradients_from_training(jobs):
+    done = jobs.call([BPSCOMPRESS, "bench", "ratios", "--json", "r.json"])
+    found = json.loads((jobs.cwd / "r.json").read_text())
+    assert "Fashion-MNIST" in done.stdout
+    onebit = next(row for row in found["codecs"] if row["codec"] == "onebit")
+    # Normal numbers would leave 0.60; real gradients have heavier tails.
+    assert 0.65 < onebit["tensors"]["dense0_weight"]["error"] < 0.95
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("ratios --json g.npz", "--json takes a file that ends in .json"),
+        ("ratios g.npz", "g.npz is not a .npy or .npz"),
+        ("kernels --plot k.bmp", "--plot takes a file that ends in .png"),
+        ("kernels --plot no/k.png", "there is no folder no"),
+        ("kernels --codec top-kk", "did you mean 'topk'"),
+        ("kernels --size 900G", "GB of memory"),
+        ("train --data .", "is missing"),
+        ("train -n 1000", "too few for 1,000 workers"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_is_measured_or_written(jobs, words, message):
+    (jobs.cwd / "g.npz").write_text("precious")
+    assert message in refusal(jobs, "bench", *words.split())
+    assert [path.read_text() for path in jobs.cwd.iterdir()] == ["precious"]
+
+
+@needs_mxnet
+def test_training_learns_under_both_optimizers_and_counts_its_bytes(jobs):
+    words = shlex.split("-n 2 --epochs 1 --seeds 1 --codec none --codec quantize-4 --plot t.png")
+    found = results(jobs, "bench", "train", *words)
+    rows = {(row["optimizer"], row["codec"]): row for row in found["summary"]}
+    assert len(rows) == 4
+    assert all(0.82 < row["accuracy"] < 0.9 for row in rows.values())
+    raw = 4 * (784 * 256 + 256 * 128 + 128 * 10 + 256 + 128 + 10) * (60_000 // 128)
+    for optimizer in ("sgd", "adam"):
+        assert 1 < rows[optimizer, "none"]["sent_bytes"] / raw < 1.001
+        assert 7.3 < raw / rows[optimizer, "quantize-4"]["sent_bytes"] < 7.5
+    assert [point["epoch"] for point in found["runs"][0]["points"]] == [1 / 3, 2 / 3, 1]
+    assert_is_a_plot(jobs.cwd / "t.png")
