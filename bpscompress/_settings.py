@@ -10,6 +10,7 @@ from ._errors import ConfigError, suggest
 
 PARTITION_BYTES = 4_096_000
 MAX_PARTITION_BYTES = 2**31 - 1
+MAX_THREADS = 256
 
 # A launcher's private folder, which it removes when the job ends.
 JOB_FOLDER = "_BPSCOMPRESS_JOB_FOLDER"
@@ -150,7 +151,7 @@ def read_compute(environ: Mapping[str, str] | None = None, sharers: int = 1) -> 
     threads = min(max(usable_cores() // sharers, 1), 4)
     return Compute(
         kernels=variables.choice("BPSCOMPRESS_KERNELS", ("portable", "avx2")),
-        threads=variables.integer("BPSCOMPRESS_THREADS", threads, 1, 256),
+        threads=variables.integer("BPSCOMPRESS_THREADS", threads, 1, MAX_THREADS),
     )
 
 

@@ -119,8 +119,9 @@ class UserKernel:
             returned = _kernels.in_standard_mode(getattr(self._codec, method), source, out, key)
         except (Exception, SystemExit) as error:  # an exit would end only a thread, in silence
             place = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{place.filename}:{place.lineno}"
             raise ValueError(
-                f"codec {self._name!r}: {method} raised {error!r} at {place.filename}:{place.lineno}"
+                f"codec {self._name!r}: {method} raised {error!r} at {where}"
             ) from error
         if returned is not None and returned is not out and not out.any():
             raise ValueError(

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import bpscompress as bps
-from bpscompress.cli.bench.advise import Advisor
+from bpscompress.cli.bench.choice import Advisor
 from bpscompress.cli.bench.prediction import Cuts, Setup, Traffic, predict
 from bpscompress.cli.bench.presets import PRESETS, as_params
 from bpscompress.cli.bench.shapes import read_model
 from bpscompress.cli.bench.speeds import KernelSpeeds, Overhead, Transport
 from bpscompress.compression.parse import parse_spec
-from commands import model, results
+from commands import model, refusal, results
 from reference import gradient
 
 RESNET, USUAL = read_model("resnet50"), Cuts(4_096_000, 65536)
@@ -64,7 +64,7 @@ def test_a_step_hides_the_exchange_behind_its_backward_pass_alone():
 
 
 def test_more_workers_need_more_servers_and_finer_partitions():
-    advisor, spec = Advisor(RESNET, 0.2, FREE[1]), spec_of("onebit")
+    advisor, spec = Advisor(RESNET, USUAL, 0.2, FREE[1]), spec_of("onebit")
     advisor.kernels[spec] = FREE[0]
     chosen = [advisor.fewest_servers(spec, Setup(1e9, workers, 1)) for workers in (2, 64, 1024)]
     servers = [setup.servers for setup, _ in chosen]
@@ -77,13 +77,14 @@ def test_on_a_slow_link_sgd_gets_a_harsh_codec_in_settings_that_can_be_pasted(jo
     assert found["recommended"] == "topk-1%"
     pasted = ast.literal_eval(re.search(r"compression_params=(.*)", jobs.shown)[1])
     assert pasted == found["compression_params"]
-    bps.declare("w", mu=0.9, **pasted)
+    exec(re.search(r"bps.declare.*", jobs.shown)[0], {"bps": bps, "name": "w"})
     bps.push_pull(gradient(1000, 0), "w")
     assert bps.stats().tensors["w"].compression == "topk k=1% ef=vanilla momentum=nesterov mu=0.9"
 
 
 def test_adam_gets_quantize_and_no_momentum(jobs):
-    found = advice(jobs, "--link 10mbit --compute 10ms --optimizer adam")
+    found = advice(jobs, "--link 10mbit --compute 10ms --optimizer adam --codec onebit")
+    assert found["predictions"][1]["objection"] == "only for SGD"
     assert found["compression_params"] == {"compressor": "quantize", "bits": 4, "ef": "vanilla"}
 
 
@@ -95,6 +96,14 @@ def test_it_says_when_not_to_compress(jobs, words, shapes):
     found = advice(jobs, f"{words} --optimizer sgd --codec onebit --codec quantize-4", shapes)
     assert (found["recommended"], found["compression_params"]) == ("none", None)
     assert "do not compress" in jobs.shown
+
+
+def test_each_worker_count_gets_its_own_advice_and_none_gets_servers_too(jobs):
+    words = "-n 512 --model resnet50 --link 1gbit --compute 200ms --optimizer sgd --codec onebit"
+    few, many = advice(jobs, words)["scaling"]
+    assert (few["workers"], many["workers"], many["codec"]) == (2, 512, "onebit")
+    assert (few["uncompressed_servers"], many["uncompressed_servers"]) == (2, 512)
+    assert "nobody to exchange with" in refusal(jobs, "advise", *words.split(), "-n", "1")
 
 
 def test_rows_that_no_batch_touched_rule_out_onebit(jobs):

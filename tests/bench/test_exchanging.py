@@ -71,6 +71,14 @@ def test_with_a_server_on_each_host_a_share_of_the_bytes_stays_there(jobs):
     assert found["systems"][0]["sent_bytes"] / 4.8e6 == pytest.approx(4 / 3, 0.05)
 
 
+@needs_namespaces
+def test_one_wider_tensor_does_not_widen_what_a_peer_sends(jobs):
+    np.savez(jobs.cwd / "g.npz", w=gradient(500_000, 0), scale=np.float64(1), none=np.ones(0))
+    words = ["--model", "g.npz", "--link", "1gbit", "--codec", "none", "--peers", "gloo", "ddp"]
+    for row in results(jobs, *EXCHANGE, *words)["systems"]:
+        assert 2e6 < row["sent_bytes"] < 3e6
+
+
 def test_the_users_own_gradients_go_over_loopback_even_without_namespaces(jobs):
     np.savez(jobs.cwd / "g.npz", w=gradient(50_000, 0).astype("f2"), b=np.ones(3))
     (jobs.folder / "unshare").write_text("#!/bin/sh\necho not here >&2; exit 1")

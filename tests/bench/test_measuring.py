@@ -72,6 +72,12 @@ def test_ratios_are_the_real_bytes_and_errors_of_the_users_file(jobs):
     assert_is_a_plot(jobs.cwd / "r.png")
 
 
+def test_a_narrow_terminal_breaks_no_name(jobs):
+    shown = jobs.call([BPSCOMPRESS, "bench", "ratios"], COLUMNS=60).stdout
+    assert shown.split().count("dithering-4") == shown.split().count("topk-0.1%") == 3
+    assert max(len(line) for line in shown.splitlines() if "dense0_weight" in line) <= 60
+
+
 def test_without_a_file_ratios_takes_gradients_from_training(jobs):
     done = jobs.call([BPSCOMPRESS, "bench", "ratios", "--json", "r.json"])
     found = json.loads((jobs.cwd / "r.json").read_text())

@@ -1,104 +1,55 @@
-"""`bpscompress advise`: which codec to use, if any, and how many servers."""
+"""`bpscompress advise`: measures this host, predicts each codec, and says which to use."""
 
 import json
 import math
-import re
 import shlex
 from argparse import Namespace
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
+from ..._errors import ConfigError
 from ..._log import counted, listed
 from ..._settings import read_settings
 from ...compression.spec import PLAIN, Spec
-from ...exchange.catalog import Form
-from .cluster import Record, environment
-from .gradients import read_gradients
-from .prediction import Cuts, Prediction, Setup, Traffic, predict
+from .choice import FOR_SERVERS, Advisor, Needs, embeddings
+from .cluster import Record, environment, server_count
+from .prediction import Cuts, Setup
 from .presets import as_params, chosen_codecs
 from .report import Report, Results, job_title
-from .shapes import holds_gradients, read_model, total_bytes
-from .speeds import KernelSpeeds, Transport, measure_kernels, measure_transport
+from .shapes import read_model, total_bytes
+from .speeds import measure_kernels, measure_transport
 from .units import bytes_text, figure, link_text
 
-# A step this much slower is accepted for a gentler codec, and for fewer servers.
-_FOR_ACCURACY, _FOR_SERVERS = 1.05, 1.1
-# One partition cannot be spread over servers, so many workers need smaller ones. Biases and the
-# scales of norms stay under this threshold.
-_FINER_CUTS = [Cuts(size, 16384) for size in (1_024_000, 256_000, 64_000)]
 _WITH_MOMENTUM = ("sgd", "nag")
-
-
-class Advisor:
-    def __init__(self, forms: dict[str, Form], compute: float, transport: Transport) -> None:
-        self._compute, self._transport = compute, transport
-        settings = read_settings("worker", environment())
-        self._usual = Cuts(settings.partition_bytes, settings.min_compress_bytes)
-        self.kernels: dict[Spec, KernelSpeeds] = {}
-        self._traffic = cache(partial(Traffic, forms))
-
-    def predict(self, spec: Spec, setup: Setup, cuts: Cuts | None = None) -> Prediction:
-        traffic = self._traffic(spec, cuts or self._usual)
-        return predict(traffic, setup, self.kernels[spec], self._transport, self._compute)
-
-    def sent_bytes(self, spec: Spec) -> int:
-        return self._traffic(spec, self._usual).sent
-
-    def fewest_servers(self, spec: Spec, setup: Setup) -> tuple[Setup, Cuts]:
-        counts = [*(2**i for i in range((setup.workers - 1).bit_length())), setup.workers]
-        steps = {
-            (choice := replace(setup, servers=servers), cuts): self.predict(spec, choice, cuts).step
-            for servers in counts
-            for cuts in (self._usual, *(_FINER_CUTS if spec.lossy else ()))
-        }
-        enough = min(steps.values()) * _FOR_SERVERS
-        return next(choice for choice, step in steps.items() if step <= enough)
-
-
-@dataclass(frozen=True)
-class Needs:
-    optimizer: str
-    embeddings: list[str]
-
-    def objection(self, spec: Spec) -> str | None:
-        """Why a codec is not recommended, however fast. docs/choosing.md has the evidence."""
-        if spec.caution():
-            return "trains badly"
-        if spec.compressor in ("none", "quantize"):
-            return None
-        if spec.compressor not in ("onebit", "topk") or 0 < spec.kept(10**6) < 10**4:
-            return "check its accuracy"
-        if not self.optimizer.endswith(("sgd", "nag")):
-            return "only for SGD"
-        return "not for embeddings" if spec.compressor == "onebit" and self.embeddings else None
+_VARIABLES = {
+    "partition_bytes": "BYTEPS_PARTITION_BYTES",
+    "min_compress_bytes": "BYTEPS_MIN_COMPRESS_BYTES",
+}
 
 
 def run(args: Namespace) -> int:
     report = Report(args, "advise")
-    codecs = {"none": PLAIN} | chosen_codecs(args.codec)
+    if 1 in args.workers:
+        raise ConfigError("one worker has nobody to exchange with, so do not compress")
+    workers = args.workers[0]
+    setup = Setup(args.link, workers, server_count(args, workers), args.colocate)
     forms = read_model(args.model)
-    needs = Needs(args.optimizer, _embeddings(args.model, forms))
-    elements = sum(math.prod(shape) for _, shape in forms.values())
+    needs = Needs(args.optimizer, embeddings(args.model, forms))
+    codecs = _candidates(args.codec, needs)
+    settings = read_settings("worker", environment())
     with report.progress(len(codecs) + 1) as bar:
         bar.begin("timing a short job")
         transport = measure_transport(not args.no_secret, loopback=args.link is None)
-        advisor = Advisor(forms, args.compute, transport)
-        for label, spec in codecs.items():
+        usual = Cuts(settings.partition_bytes, settings.min_compress_bytes)
+        advisor = Advisor(forms, usual, args.compute, transport)
+        elements = sum(math.prod(shape) for _, shape in forms.values())
+        for spec, label in codecs.items():
             bar.advance()
             bar.begin(f"timing {label}")
             advisor.kernels[spec] = measure_kernels(spec, elements)
 
-    workers = args.workers[0]
-    servers = args.servers or (workers if args.colocate else 1)
-    setup = Setup(args.link, workers, servers, args.colocate)
-    rows = [_row(advisor, label, spec, setup, needs) for label, spec in codecs.items()]
-    fit = sorted((row for row in rows if not row["objection"]), key=lambda row: -row["sent_bytes"])
-    enough = min(row["step_ms"] for row in fit) * _FOR_ACCURACY
-    # Where nothing is large enough to be compressed, every codec comes to the same as none.
-    best = next(row for row in (rows[0], *fit) if row["step_ms"] <= enough)
-    spec = codecs[best["codec"]]
+    suitable = {spec: label for spec, label in codecs.items() if not needs.objection(spec)}
+    best = advisor.gentlest({spec: advisor.predict(spec, setup).step for spec in suitable})
     results = {
         "model": args.model,
         "tensors": len(forms),
@@ -110,24 +61,29 @@ def run(args: Namespace) -> int:
         "compute_ms": 1000 * args.compute,
         "optimizer": args.optimizer,
         "embeddings": needs.embeddings,
-        "predictions": rows,
-        "recommended": best["codec"],
-        "compression_params": _params(spec, args.optimizer),
-        "scaling": [_scaled(advisor, spec, replace(setup, workers=n)) for n in args.workers],
+        "predictions": [_row(advisor, label, spec, setup, needs) for spec, label in codecs.items()],
+        "recommended": codecs[best],
+        "compression_params": _params(best, args.optimizer),
+        "scaling": [_scaled(advisor, suitable, replace(setup, workers=n)) for n in args.workers],
     }
-    _show(report, results)
-    report.note(f"To check the predictions for one host: {_check_command(args, setup)}")
+    _show_tables(report, results)
+    _show_advice(report, results, usual)
+    report.note("The column for one host predicts this:")
+    report.verbatim(_check_command(args, setup))
     report.finish(results)
     return 0
 
 
-def _embeddings(model: str, forms: dict[str, Form]) -> list[str]:
-    """Tensors of which a batch touches few rows: seen in saved gradients, else guessed by name."""
-    tables = [name for name, (_, shape) in forms.items() if len(shape) == 2 and min(shape) > 1]
-    if holds_gradients(model):
-        saved = read_gradients(Path(model))
-        return [name for name in tables if saved[name].any(axis=1).mean() < 0.5]
-    return [name for name in tables if re.search(r"emb(ed|\b|_)|wte", name, re.IGNORECASE)]
+def _candidates(typed: list[str] | None, needs: Needs) -> dict[Spec, str]:
+    codecs = chosen_codecs(typed)
+    if any(spec.mu is not None for spec in codecs.values()):
+        raise ConfigError("--codec: leave momentum out; --optimizer decides where it goes")
+    # Or the advice would be not to compress, only because the given codecs do not suit.
+    if all(needs.objection(spec) for spec in codecs.values()):
+        codecs |= {
+            label: spec for label, spec in chosen_codecs(None).items() if not needs.objection(spec)
+        }
+    return {PLAIN: "none"} | {spec: label for label, spec in codecs.items()}
 
 
 def _row(advisor: Advisor, label: str, spec: Spec, setup: Setup, needs: Needs) -> Record:
@@ -141,16 +97,19 @@ def _row(advisor: Advisor, label: str, spec: Spec, setup: Setup, needs: Needs) -
     }
 
 
-def _scaled(advisor: Advisor, spec: Spec, setup: Setup) -> Record:
-    setup, cuts = advisor.fewest_servers(spec, setup)
-    predicted = advisor.predict(spec, setup, cuts)
+def _scaled(advisor: Advisor, codecs: dict[Spec, str], setup: Setup) -> Record:
+    """The advice where every codec, and none, may have as many servers as it needs."""
+    needed = {spec: advisor.fewest_servers(spec, setup) for spec in codecs}
+    steps = {spec: advisor.predict(spec, *choice).step for spec, choice in needed.items()}
+    best = advisor.gentlest(steps)
     return {
         "workers": setup.workers,
-        "servers": setup.servers,
-        **cuts._asdict(),
-        "exchange_ms": 1000 * predicted.exchange,
-        "step_ms": 1000 * predicted.step,
-        "uncompressed_step_ms": 1000 * advisor.predict(PLAIN, setup, cuts).step,
+        "codec": codecs[best],
+        "servers": needed[best][0].servers,
+        **needed[best][1]._asdict(),
+        "step_ms": 1000 * steps[best],
+        "uncompressed_servers": needed[PLAIN][0].servers,
+        "uncompressed_step_ms": 1000 * steps[PLAIN],
     }
 
 
@@ -159,7 +118,7 @@ def _params(spec: Spec, optimizer: str) -> dict[str, Any] | None:
         return None
     params: dict[str, Any] = {
         key: int(value) if value.isdecimal() else True if value == "true" else value
-        for key, value in as_params(replace(spec, mu=None)).items()
+        for key, value in as_params(spec).items()
     }
     if spec.ef and optimizer in _WITH_MOMENTUM:
         params["momentum"] = "nesterov"
@@ -171,14 +130,13 @@ def _check_command(args: Namespace, setup: Setup) -> str:
     words += ["--link", link_text(args.link).lower().replace(" ", "").removesuffix("/s")]
     words += ["-n", str(setup.workers), "-s", str(setup.servers)]
     words += ["--colocate"] * args.colocate + ["--no-secret"] * args.no_secret
-    return shlex.join(
-        [*words, *(word for codec in args.codec or () for word in ("--codec", codec))]
-    )
+    for codec in args.codec or ():
+        words += ["--codec", codec]
+    return shlex.join(words)
 
 
-def _show(report: Report, results: Results) -> None:
-    rows = {row["codec"]: row for row in results["predictions"]}
-    plain, best = rows["none"], rows[results["recommended"]]
+def _show_tables(report: Report, results: Results) -> None:
+    plain = results["predictions"][0]
     report.table(
         f"Predicted for {job_title(results)}, {figure(results['compute_ms'])} ms of compute",
         ["codec", "sent", "exchange, ms", "on one host", "step, ms", "speed-up", ""],
@@ -188,48 +146,73 @@ def _show(report: Report, results: Results) -> None:
                 bytes_text(row["sent_bytes"]),
                 *(figure(row[key]) for key in ("exchange_ms", "one_host_ms", "step_ms")),
                 f"{figure(plain['step_ms'] / row['step_ms'])}x",
-                "recommended" if row is best else row["objection"] or "",
+                "recommended" if row["codec"] == results["recommended"] else row["objection"] or "",
             ]
-            for row in rows.values()
+            for row in results["predictions"]
         ),
     )
-    if len(results["scaling"]) > 1:
-        keys = "workers", "servers", *Cuts._fields
-        times = "exchange_ms", "step_ms", "uncompressed_step_ms"
-        report.table(
-            f"The servers that {best['codec']} is predicted to need",
-            [*keys[:2], "partition", "threshold", "exchange, ms", "step, ms", "uncompressed"],
-            (
-                [*(str(row[key]) for key in keys), *(figure(row[key]) for key in times)]
-                for row in results["scaling"]
-            ),
-        )
-        report.note("Set those as BYTEPS_PARTITION_BYTES and BYTEPS_MIN_COMPRESS_BYTES.\n")
-    if best is plain:
-        report.note("Advice: do not compress. No codec that suits makes a step 5% faster.\n")
+    if len(results["scaling"]) == 1:
+        return
+    columns = {
+        "workers": "workers",
+        "codec": "codec",
+        "servers": "servers",
+        "partition_bytes": "partition",
+        "min_compress_bytes": "threshold",
+        "step_ms": "step, ms",
+        "uncompressed_servers": "none: servers",
+        "uncompressed_step_ms": "none: step, ms",
+    }
+    report.table(
+        "Predicted with as many servers as it takes",
+        list(columns.values()),
+        (
+            [figure(row[key]) if key.endswith("_ms") else str(row[key]) for key in columns]
+            for row in results["scaling"]
+        ),
+    )
+    report.note(f"Partition and threshold are {' and '.join(_VARIABLES.values())}.\n")
+
+
+def _show_advice(report: Report, results: Results, usual: Cuts) -> None:
+    best = next(row for row in results["predictions"] if row["codec"] == results["recommended"])
+    job = f"{counted(results['workers'], 'worker')} and {counted(results['servers'], 'server')}"
+    if (params := results["compression_params"]) is None:
+        report.note(f"Advice for {job}: do not compress. No codec that suits saves 5% of a step.\n")
     else:
         report.note(
-            f"Advice: {best['codec']}, the gentlest codec within 5% of the fastest that suits "
-            f"{results['optimizer']}. Give the trainer:\n\n"
-            f"    compression_params={_as_python(results['compression_params'])}\n"
+            f"Advice for {job}: {best['codec']}, the gentlest codec within 5% of the fastest that "
+            f"suits {results['optimizer']}. For DistributedTrainer, or for push_pull:"
         )
-    if results["embeddings"] and any(row["settings"].startswith("onebit") for row in rows.values()):
+        moved = "momentum" in params
+        keywords = ", ".join(f"{key}={_as_python(value)}" for key, value in params.items())
+        report.verbatim(
+            f"compression_params={_as_python(params)}",
+            f"bps.declare(name, {keywords}{', mu=0.9' * moved})",
+        )
+        if moved:
+            report.note(
+                "That moves the momentum in front of the codec, as Nesterov's. The trainer takes "
+                "it from the optimizer; with declare, give yours as mu and update without one."
+            )
+    if results["embeddings"]:
         report.note(
-            f"One bit cannot say zero, so onebit would move the rows of "
+            "One bit cannot say zero, so onebit would move the rows of "
             f"{listed(results['embeddings'], 3)} that no batch touched. Top-k leaves them alone."
         )
+    elif best["settings"].startswith("onebit"):
+        report.note("One bit cannot say zero: if the model has an embedding, give that top-k.")
     wanted = results["scaling"][0]
-    if wanted["step_ms"] * _FOR_SERVERS < best["step_ms"]:
-        report.note(
-            f"With {counted(wanted['servers'], 'server')}, BYTEPS_PARTITION_BYTES="
-            f"{wanted['partition_bytes']} and BYTEPS_MIN_COMPRESS_BYTES="
-            f"{wanted['min_compress_bytes']}, a step would take {figure(wanted['step_ms'])} ms."
-        )
-    report.note(
-        "The exchange and the step assume a host like this one for each process, and a step hides "
-        "what it can behind its backward pass."
-    )
+    if wanted["step_ms"] * FOR_SERVERS < best["step_ms"]:
+        changes = [counted(wanted["servers"], "server"), wanted["codec"]]
+        changes += [
+            f"{name}={wanted[key]}"
+            for key, name in _VARIABLES.items()
+            if wanted[key] != getattr(usual, key)
+        ]
+        report.note(f"With {', '.join(changes)}: {figure(wanted['step_ms'])} ms a step.")
+    report.note("The exchange and the step assume a host like this one for each process.")
 
 
-def _as_python(params: dict[str, Any]) -> str:
-    return json.dumps(params).replace(": true", ": True")
+def _as_python(value: Any) -> str:
+    return "True" if value is True else json.dumps(value).replace(": true", ": True")

@@ -64,10 +64,16 @@ def _kernels(parser: ArgumentParser) -> None:
         "with the other two as in the base case."
     )
     parser.add_argument(
-        "--size", nargs="+", type=units.elements, help="elements; default: 25.6M 2.56M 65536"
+        "--size",
+        nargs="+",
+        action="extend",
+        type=units.elements,
+        help="elements; default: 25.6M 2.56M 65536",
     )
-    parser.add_argument("--threads", nargs="+", type=units.count, help="default: 1, then up to 4")
-    parser.add_argument("--input", nargs="+", choices=INPUTS, help="default: all")
+    parser.add_argument(
+        "--threads", nargs="+", action="extend", type=units.count, help="default: 1, then up to 4"
+    )
+    parser.add_argument("--input", nargs="+", action="extend", choices=INPUTS, help="default: all")
     parser.add_argument("--rounds", type=units.count, default=15, help="default: 15")
 
 
@@ -85,7 +91,8 @@ def _ratios(parser: ArgumentParser) -> None:
 def _exchange(parser: ArgumentParser) -> None:
     parser.epilog = (
         "As a worker's command, under `bpscompress run` or `bpslaunch`, it measures that job. "
-        "Otherwise it starts jobs of its own, whose processes share this machine's cores."
+        "There, give --json a file, since launchers tag each line of output. Otherwise it "
+        "starts jobs of its own, whose processes share this machine's cores."
     )
     parser.add_argument("--model", default="resnet50", help=f"{_MODEL}; default: resnet50")
     parser.add_argument("--link", type=units.link, help=f"{_LINK}; default: loopback")
@@ -94,6 +101,7 @@ def _exchange(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--peers",
         nargs="*",
+        action="extend",
         choices=[*PEERS, "none"],
         help="default: all that are installed",
     )
@@ -102,7 +110,12 @@ def _exchange(parser: ArgumentParser) -> None:
 
 def _train(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--optimizer", nargs="+", type=str.lower, choices=OPTIMIZERS, help="default: both"
+        "--optimizer",
+        nargs="+",
+        action="extend",
+        type=str.lower,
+        choices=OPTIMIZERS,
+        help="default: both",
     )
     parser.add_argument("--seeds", type=units.count, default=3, help="how many; default: 3")
     parser.add_argument("--epochs", type=units.count, default=5, help="default: 5")
@@ -119,6 +132,7 @@ def _advise(parser: ArgumentParser) -> None:
         "--workers",
         required=True,
         nargs="+",
+        action="extend",
         type=units.count,
         help="one on each host. Several counts give a table of how many servers each needs",
     )

@@ -9,13 +9,14 @@ import signal
 import subprocess
 import tempfile
 import time
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ..._errors import Error
+from ..._errors import ConfigError, Error
 from ..._settings import JOB_FOLDER, MXNET_OVERLAP, read_settings, usable_cores
 from ..launch import own_module
 from ..processes import Child, Supervisor
@@ -138,8 +139,15 @@ def cluster(
     encrypted: bool = True,
 ) -> Iterator[Cluster]:
     """With `colocate`, the servers share the first workers' hosts."""
-    with network(link, max(workers, servers) if colocate else workers + servers) as hosts:
+    with network(link, workers if colocate else workers + servers) as hosts:
         yield Cluster(hosts[:workers], hosts[:servers] if colocate else hosts[workers:], encrypted)
+
+
+def server_count(args: Namespace, workers: int) -> int:
+    servers: int = args.servers or (workers if args.colocate else 1)
+    if args.colocate and servers > workers:
+        raise ConfigError(f"--colocate: {servers} servers do not fit on {workers} workers' hosts")
+    return servers
 
 
 def environment() -> dict[str, str]:

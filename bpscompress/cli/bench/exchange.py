@@ -9,7 +9,7 @@ from typing import Any
 from ..._errors import ConfigError, Error, JobError
 from ..._log import counted
 from ..._settings import read_role, read_settings
-from .cluster import Record
+from .cluster import Record, server_count
 from .in_job import InJob
 from .on_this_host import OnThisHost
 from .presets import PEERS, chosen_codecs
@@ -78,7 +78,7 @@ def _in_job(args: Namespace) -> InJob:
 
 def _on_this_host(args: Namespace, size: int) -> OnThisHost:
     workers = args.workers or 2
-    servers = args.servers or (workers if args.colocate else 1)
+    servers = server_count(args, workers)
     needed = (workers * 4 + 2) * size + (workers + servers) * _PROCESS_BYTES
     require_memory(needed, f"{args.model} on {counted(workers, 'worker')}")
     secret = not args.no_secret
@@ -121,7 +121,7 @@ def _show(report: Report, results: Results) -> None:
     against = [f"speed-up over {'Gloo' if base['peer'] else 'none'}"] if base else []
     report.table(
         job_title(results),
-        ["system", "ms", "fastest to slowest", *against, "sent by a worker"],
+        ["system", "ms", "fastest to slowest", *against, "sent"],
         (
             [
                 row["title"],
@@ -133,9 +133,18 @@ def _show(report: Report, results: Results) -> None:
             for row in rows.values()
         ),
     )
-    privacy = "encrypts its messages" if results["encrypted"] else "does not encrypt"
-    report.note(f"The median of {counted(results['steps'], 'step')}. bpscompress {privacy} here.")
+    privacy = (
+        "encrypts here; no other system does" if results["encrypted"] else "does not encrypt here"
+    )
+    report.note(
+        f"The median of {counted(results['steps'], 'step')}, and what one worker (on a shaped "
+        f"link, its host) sent in each. bpscompress {privacy}. What the lossy "
+        "codecs cost is for `bench ratios` and `bench train` to show."
+    )
+    if "ddp-powersgd" in rows:
+        report.note("PowerSGD has a single bucket, since several get out of order on Gloo.")
     for peer, why in results["left_out"].items():
         report.note(f"Left out {PEERS[peer]}: {why}.")
     for label, why in results["failed"].items():
-        report.note(f"FAILED: {label}: {why}")
+        report.note(f"FAILED: {label}:")
+        report.verbatim(*why.splitlines())

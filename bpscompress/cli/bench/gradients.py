@@ -1,9 +1,7 @@
 """Reads saved gradients, from a .npy or a .npz, without ever unpickling."""
 
 import math
-import tokenize
 import zipfile
-import zlib
 from pathlib import Path
 from typing import IO
 
@@ -14,17 +12,6 @@ from ..._errors import ConfigError
 from ...compression.partition import Array
 
 _HOW = "save float arrays with numpy.savez(path, **{name: gradient, ...})"
-_DAMAGE = (
-    ValueError,
-    EOFError,
-    OSError,
-    SyntaxError,
-    TypeError,
-    NotImplementedError,
-    zipfile.BadZipFile,
-    zlib.error,
-    tokenize.TokenError,
-)
 
 
 def read_gradients(path: Path) -> dict[str, Array]:
@@ -40,7 +27,7 @@ def read_gradients(path: Path) -> dict[str, Array]:
             raise
         except MemoryError:
             raise ConfigError(f"{path} does not fit in memory") from None
-        except _DAMAGE as error:
+        except Exception as error:  # each layer below has errors of its own for a wrong byte
             raise ConfigError(f"{path} is damaged, or was cut short: {error}") from None
     if not any(array.size for array in arrays.values()):
         raise ConfigError(f"{path} holds no gradients; {_HOW}")
@@ -53,7 +40,7 @@ def _read_any(path: Path, file: IO[bytes]) -> dict[str, Array]:
     if start == npy.MAGIC_PREFIX:
         return {path.stem: _read_array(str(path), file, path.stat().st_size)}
     if not start.startswith(b"PK"):
-        kind = "not a .npy or .npz file" if start else "empty"
+        kind = "not a .npy or .npz file (one of shapes must end in .json)" if start else "empty"
         if start[:1] == b"\x80" and start[1:2] in b"\2\3\4\5":
             kind = "a pickle, which could run code, so it is not opened"
         raise ConfigError(f"{path} is {kind}; {_HOW}")

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._errors import ConfigError
 from ..._log import counted
-from ..._settings import PARTITION_BYTES, read_compute
+from ..._settings import MAX_THREADS, PARTITION_BYTES, read_compute
 from ...compression.compressor import Compressor
 from ...compression.partition import Array
 from ...compression.spec import Spec
@@ -40,6 +41,8 @@ def run(args: Namespace) -> int:
     codecs = chosen_codecs(args.codec, list(PRESETS)[1:])
     sizes, inputs = args.size or _SIZES, args.input or list(INPUTS)
     threads = args.threads or (1, read_compute().threads)
+    if max(threads) > MAX_THREADS:
+        raise ConfigError(f"--threads goes up to {MAX_THREADS}, not {max(threads)}")
     base = Case(sizes[0], threads[0], inputs[0])
     cases = [
         *(base._replace(threads=count) for count in threads),

@@ -64,7 +64,9 @@ def _add_host(stack: ExitStack, switch: Sequence[str], number: int, bits: float)
         "ip",
         ["link set lo up", f"address add {host.address}/16 dev eth0", "link set eth0 up"],
     )
-    shape = f"root tbf rate {bits:.0f}bit burst {burst_bytes(bits)} latency 20ms"
+    # A queue of 20 ms, but long enough for TCP's first packets, or a slow link would drop them.
+    queue = min(max(int(bits / 8 * 0.02), 131072) + burst_bytes(bits), 2**31)
+    shape = f"root tbf rate {bits:.0f}bit burst {burst_bytes(bits)} limit {queue}"
     _configure(switch, "tc", [f"qdisc replace dev {port} {shape}"])
     _configure(host.enter, "tc", [f"qdisc replace dev eth0 {shape}"])
     return host
@@ -72,7 +74,7 @@ def _add_host(stack: ExitStack, switch: Sequence[str], number: int, bits: float)
 
 def burst_bytes(bits_per_second: float) -> int:
     """What an idle link lets through at once. With less, the kernel's timers could not keep up."""
-    return max(int(bits_per_second / 8 * 0.002), 32768)
+    return min(max(int(bits_per_second / 8 * 0.002), 3200), 2**30)
 
 
 def _tool(name: str) -> str:

@@ -31,6 +31,8 @@ def run(args: Namespace) -> int:
     report = Report(args, "bench ratios")
     codecs = chosen_codecs(args.codec, list(PRESETS)[1:])
     settings = read_settings("worker", environment())
+    if args.gradients and args.data:
+        raise ConfigError("--data is for making gradients, and a file of them is given too")
     if args.gradients:
         source, gradients = str(args.gradients), read_gradients(args.gradients)
     else:

@@ -81,16 +81,35 @@ class Report:
             yield Bar(progress, total)
 
     def table(self, title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for number, heading in enumerate(headings):
-            table.add_column(heading, justify="right" if number else "left", overflow="fold")
-        for row in rows:
-            table.add_row(*row)
+        """Columns that do not fit go into further tables, each led by the first column again."""
+        rows = list(rows)
+        widths = [
+            2 + max(map(len, [*heading.split(), *cells, ""]))
+            for heading, *cells in zip(headings, *rows, strict=True)
+        ]
+        groups: list[list[int]] = []
+        for column in range(1, len(headings)):
+            if not groups or sum(widths[i] for i in (*groups[-1], column)) >= self._out.width:
+                groups.append([0])
+            groups[-1].append(column)
         self._out.print(title, style="bold")
-        self._out.print(table)
+        for group in groups:
+            table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+            roomy = sum(max(widths[i], len(headings[i]) + 2) for i in group) < self._out.width
+            for i in group:
+                width = None if roomy or not i else widths[i] - 2
+                justify: Any = "right" if i else "left"
+                table.add_column(headings[i], justify=justify, overflow="fold", width=width)
+            for row in rows:
+                table.add_row(*(row[i] for i in group))
+            self._out.print(table)
 
     def note(self, text: str) -> None:
-        self._out.print(text, soft_wrap=True)
+        self._out.print(text, soft_wrap=not self._out.is_terminal)
+
+    def verbatim(self, *lines: str) -> None:
+        """Never broken, so that they can be pasted."""
+        self._out.print("".join(f"\n    {line}" for line in lines) + "\n", soft_wrap=True)
 
     def finish(self, results: Results) -> None:
         if self._silent:

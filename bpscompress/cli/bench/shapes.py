@@ -90,7 +90,9 @@ def _read_shapes(path: Path) -> Shapes:
         given = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+    except ConfigError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not JSON: {error}. Shapes look like {_EXAMPLE}") from None
     if isinstance(given, list) and all(isinstance(shape, list) for shape in given):
         given = {f"tensor{number}": shape for number, shape in enumerate(given)}

@@ -23,14 +23,15 @@ def join(store: dist.Store, rank: int, size: int, patience: float) -> None:
 class _InGroup(System):
     def __init__(self, forms: dict[str, Form]) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        dtype = np.result_type(*(dtype for dtype, _ in forms.values()))
-        sizes = [math.prod(shape) for _, shape in forms.values()]
-        self._flat = torch.from_numpy(np.zeros(sum(sizes), dtype))
-        pieces = zip(forms.items(), self._flat.split(sizes), strict=True)
-        # PowerSGD takes neither a scalar nor an empty tensor.
-        self._gradients = {
-            name: piece.view(shape or 1) for (name, (_, shape)), piece in pieces if len(piece)
-        }
+        # PowerSGD takes neither an empty tensor nor a scalar.
+        sizes = {name: size for name, (_, shape) in forms.items() if (size := math.prod(shape))}
+        self._buffers = []
+        pieces: dict[str, torch.Tensor] = {}
+        for dtype in dict.fromkeys(forms[name][0] for name in sizes):
+            own = {name: size for name, size in sizes.items() if forms[name][0] == dtype}
+            self._buffers.append(torch.from_numpy(np.zeros(sum(own.values()), dtype)))
+            pieces.update(zip(own, self._buffers[-1].split(list(own.values())), strict=True))
+        self._gradients = {name: pieces[name].view(forms[name][1] or 1) for name in sizes}
 
     def load(self, name: str, gradient: Array) -> None:
         if gradient.size:
@@ -41,10 +42,11 @@ class _InGroup(System):
 
 
 class AllReduce(_InGroup):
-    """Gloo at its best: one call on one buffer, with the division left to the optimizer."""
+    """Gloo at its best: one call for each type, with the division left to the optimizer."""
 
     def exchange(self) -> None:
-        dist.all_reduce(self._flat)
+        for buffer in self._buffers:
+            dist.all_reduce(buffer)
 
     def average(self, name: str) -> Array:
         return np.asarray(self._gradients[name] / self.size)
@@ -76,6 +78,8 @@ class _Model(torch.nn.Module):
 
 class Ddp(_InGroup):
     def __init__(self, forms: dict[str, Form], hook: str | None) -> None:
+        if hook == "powersgd":  # each type would be a bucket
+            forms = {name: (np.dtype("float32"), shape) for name, (_, shape) in forms.items()}
         super().__init__(forms)
         model = _Model(list(self._gradients.values()))
         self._weights = dict(zip(self._gradients, model.weights, strict=True))
