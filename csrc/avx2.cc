@@ -75,6 +75,14 @@ BPS_INLINE Ints from_bytes(const uint8_t* in) {
   return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(in)));
 }
 
+// In halves, since NumPy aligns its arrays to 16 bytes only.
+BPS_INLINE void write_past_cache(float* target, Floats x) {
+  _mm_stream_ps(target, _mm256_castps256_ps128(x));
+  _mm_stream_ps(target + 4, _mm256_extractf128_ps(x, 1));
+}
+
+BPS_INLINE void finish_writes() { _mm_sfence(); }
+
 #include "codecs.h"
 
 }  // namespace bps::avx2

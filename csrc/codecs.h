@@ -48,6 +48,9 @@ void decode_into(const Format& format, const Header& header, const uint8_t* body
 void decode(const Format& format, const Header& header, const uint8_t* body,
             const uint32_t* indices, const Output& out, Workspace& work) {
   if (is_sparse(format)) return decode_sparse(format, header, body, indices, out, work);
+  if (StreamingSink::suits(format, out)) {
+    return decode_into<StreamingSink>(format, header, body, out);
+  }
   if (!is_plain(out)) return decode_into<GeneralSink>(format, header, body, out);
   if (out.add) return decode_into<PlainSink<true>>(format, header, body, out);
   decode_into<PlainSink<false>>(format, header, body, out);

@@ -81,6 +81,9 @@ BPS_INLINE Ints from_bytes(const uint8_t* in) {
   return Ints{int8_t(in[0]), int8_t(in[1]), int8_t(in[2]), int8_t(in[3])};
 }
 
+BPS_INLINE void write_past_cache(float* target, Floats x) { std::memcpy(target, &x, sizeof x); }
+BPS_INLINE void finish_writes() {}
+
 #include "codecs.h"
 
 }  // namespace portable

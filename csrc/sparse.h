@@ -30,6 +30,24 @@ void scatter(const char* values, const uint32_t* indices, size_t k, char* out, s
   }
 }
 
+void scatter_streaming(const char* values, const uint32_t* indices, size_t k, const Output& out,
+                       size_t n) {
+  constexpr size_t kStretch = 2048;
+  float stretch[kStretch] = {};
+  const StreamingSink sink(out);
+  size_t j = 0;
+  for (size_t start = 0; start < n; start += kStretch) {
+    size_t dirty = j;
+    for (; j < k && indices[j] < start + kStretch; ++j) {
+      std::memcpy(stretch + indices[j] % kStretch, values + j * 4, 4);
+    }
+    BPS_FOR_GROUPS(std::min(size_t{kStretch}, n - start), {
+      sink.put(start + i, count, load(stretch, Type::float32, i, kGroup));
+    })
+    for (; dirty < j; ++dirty) stretch[indices[dirty] % kStretch] = 0;
+  }
+}
+
 void decode_sparse(const Format& format, const Header& header, const uint8_t* body,
                    const uint32_t* indices, const Output& out, Workspace& work) {
   const size_t n = format.n, k = format.k;
@@ -50,6 +68,8 @@ void decode_sparse(const Format& format, const Header& header, const uint8_t* bo
       sum += value;
       std::memcpy(target + size_t{indices[j]} * 4, &sum, 4);
     }
+  } else if (StreamingSink::suits(format, out)) {
+    scatter_streaming(values, indices, k, out, n);
   } else if (out.type == Type::float16) {
     scatter<2>(values, indices, k, target, n);
   } else if (out.type == Type::float32) {

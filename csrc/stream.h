@@ -128,6 +128,31 @@ class PlainSink {
   void* data_;
 };
 
+// An ordinary store first fetches the line that it overwrites. Large output does without that,
+// since it would leave the cache before its reader came anyway.
+class StreamingSink {
+ public:
+  static BPS_INLINE bool suits(const Format& format, const Output& out) {
+    constexpr size_t kLeast = 131072;
+    return format.n >= kLeast && format.block % kGroup == 0 && out.type == Type::float32 &&
+           !out.add && reinterpret_cast<uintptr_t>(out.data) % 16 == 0;
+  }
+
+  BPS_INLINE explicit StreamingSink(const Output& out)
+      : general_(out), data_(static_cast<float*>(out.data)) {}
+  BPS_INLINE ~StreamingSink() { finish_writes(); }
+  BPS_INLINE Floats rescale(Floats x) const { return general_.rescale(x); }
+
+  BPS_INLINE void put(size_t i, size_t count, Group x) const {
+    if (count < kGroup) return general_.put(i, count, x);
+    BPS_EACH(v) write_past_cache(data_ + i + v * kLanes, x.at[v]);
+  }
+
+ private:
+  GeneralSink general_;
+  float* data_;
+};
+
 // Where a codec that reads x twice keeps it. Only a residual may be written to afterwards, since
 // input that is x already stays where it is, aligned or not.
 BPS_INLINE float* room_for_x(const Input& in, size_t n, Workspace& work) {

@@ -113,6 +113,18 @@ def test_uncompressed_nan_and_inf_stay_in_their_elements(dtype):
 
 
 @each_codec
+@each_kernel_set
+@pytest.mark.parametrize("size", [131_072, 140_013])
+def test_large_output_is_whole_at_any_alignment_and_stays_in_bounds(params, kernels, size):
+    x, compressor = gradient(size, 0), make(size, params, kernels)
+    payload, expected = compressor.compress(x), through_codec(x, params)
+    for offset in range(1, 9):
+        room = np.full(size + 48, 7, np.float32)
+        compressor.decompress(payload, room[offset : offset + size])
+        assert_array_equal(room, np.pad(expected, (offset, 48 - offset), constant_values=7))
+
+
+@each_codec
 def test_layout_and_alignment_make_no_difference_and_x_is_untouched(params):
     x = gradient(1200, 0).reshape(30, 40)
     misaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1)
