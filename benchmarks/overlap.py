@@ -40,7 +40,7 @@ def work(batch: int, steps: int) -> None:
     trainer = bps.DistributedTrainer(net.collect_params(), "sgd", compression_params=onebit)
 
     def seconds(*after_backward: Callable[[], None]) -> float:
-        """From the end of the forward pass."""
+        """From the end of the forward pass, on the slower worker."""
         with mx.autograd.record():
             loss = net(x).square()
         mx.nd.waitall()
@@ -49,7 +49,7 @@ def work(batch: int, steps: int) -> None:
         loss.backward()
         for action in (*after_backward, mx.nd.waitall):
             action()
-        return time.perf_counter() - start
+        return max(bps.allgather_object(time.perf_counter() - start))
 
     ways = {
         "backward": [],

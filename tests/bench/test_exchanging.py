@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bpscompress.cli.bench.steps import WARM_UP, Gradients
 from commands import (
     MODEL_BYTES,
     assert_is_a_plot,
@@ -20,13 +21,23 @@ from commands import (
     results,
 )
 from jobs import BPSCOMPRESS, is_running, wait_until
-from reference import gradient
+from reference import CODECS, Exchange, gradient
 
 EXCHANGE = "bench", "exchange", "--steps", "2"
 
 
 def by_system(found):
     return {row["system"]: row for row in found["systems"]}
+
+
+def error_by_the_reference(jobs, codec):
+    gradients = Gradients(str(jobs.cwd / "model.json"))
+    exchange = Exchange({**CODECS[codec], "ef": "vanilla"}, 2, 300_000, 300_000, "large")
+    for step in range(WARM_UP + 2):
+        inputs = [gradients.of("large", rank, step).ravel() for rank in range(2)]
+        result = exchange.push_pull(inputs)
+    wanted = np.mean(inputs, axis=0)[:100_000]
+    return pytest.approx(np.linalg.norm(result[:100_000] - wanted) / np.linalg.norm(wanted), 1e-3)
 
 
 @needs_namespaces
@@ -39,22 +50,23 @@ def test_every_system_averages_over_the_shaped_link(jobs):
     found = results(jobs, *EXCHANGE, "--model", model(jobs), *words)
     assert not found["left_out"]
     # The share of the gradients' bytes that leaves a worker's interface, and the error left.
+    exact, rough = pytest.approx(0, abs=1e-6), pytest.approx(1.1, abs=0.9)
     expected = {
-        "none": (1, 0),
-        "quantize-4": (0.13, 0.25),
-        "onebit": (0.035, 2),
-        "gloo": (1, 0),
-        "ddp": (1, 0),
-        "ddp-fp16": (0.5, 0.001),
-        "ddp-powersgd": (0.008, 2),
-        "mxnet": (1, 0),
-        "mxnet-2bit": (0.064, 2),
+        "none": (1, exact),
+        "quantize-4": (0.13, error_by_the_reference(jobs, "quantize-4")),
+        "onebit": (0.035, error_by_the_reference(jobs, "onebit")),
+        "gloo": (1, exact),
+        "ddp": (1, exact),
+        "ddp-fp16": (0.5, pytest.approx(0.00055, abs=0.00045)),
+        "ddp-powersgd": (0.008, rough),
+        "mxnet": (1, exact),
+        "mxnet-2bit": (0.064, rough),
     }
     assert list(by_system(found)) == list(expected)
     for row, (share, error) in zip(found["systems"], expected.values(), strict=True):
         # An interface also counts TCP's receipts, and what a full queue made it send again.
         assert 0.9 * share < row["sent_bytes"] / MODEL_BYTES < 1.5 * share + 0.06, row
-        assert error / 10 <= row["error"] <= error + 1e-6, row
+        assert row["error"] == error, row
         # No machine, however fast, gets these bytes through that link sooner.
         assert min(row["each_ms"]) > (share * MODEL_BYTES - 65536) * 8 / 100e6 * 1000, row
     assert Path("/proc/net/dev").read_text().count("\n") == before

@@ -1,6 +1,7 @@
 """A process of `bench exchange`. Its one argument says, as JSON, what to measure."""
 
 import json
+import os
 import sys
 from typing import Any
 
@@ -34,7 +35,8 @@ def main() -> None:
     for record in timed_steps(_system(task, gradients), gradients, task["steps"], meter):
         report(**record)
     if "torch.distributed" in sys.modules:
-        sys.modules["torch.distributed"].destroy_process_group()
+        # Gloo's threads may still hold a hook's Python objects, and abort if Python ends first.
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -106,13 +106,14 @@ def _measure(
 
     def speeds(works: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
         """They take turns with the yardstick, so that the machine's moods meet them alike."""
-        works = {"add": lambda: np.add(total, next(turns), out=total), **works}
-        times = [{name: seconds(work) for name, work in works.items()} for _ in range(rounds + 1)]
-        medians = {name: statistics.median(each[name] for each in times[1:]) for name in works}
-        add = medians.pop("add")
-        return {"add_gb_per_s": total.nbytes / add / 1e9} | {
-            name: add / median for name, median in medians.items()
-        }
+        ratios = []
+        for _ in range(rounds + 1):
+            add = seconds(lambda: np.add(total, next(turns), out=total))
+            ratios.append(
+                {"add_gb_per_s": total.nbytes / add / 1e9}
+                | {name: add / seconds(work) for name, work in works.items()}
+            )
+        return {name: statistics.median(each[name] for each in ratios[1:]) for name in ratios[0]}
 
     total, out = np.ones((2, case.size), np.float32)
     with _threads(case.threads):

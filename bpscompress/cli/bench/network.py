@@ -59,10 +59,10 @@ def _add_host(stack: ExitStack, switch: Sequence[str], number: int, bits: float)
     port = f"port{number}"
     cable = f"link add {port} type veth peer name eth0 netns {pid}"
     _configure(switch, "ip", [cable, f"link set {port} master switch up"])
+    # A bundle of packets above the burst would be taken apart, at a cost that no real card has.
+    card = f"link set eth0 gso_max_size {min(burst_bytes(bits) * 3 // 4, 65536)} up"
     _configure(
-        host.enter,
-        "ip",
-        ["link set lo up", f"address add {host.address}/16 dev eth0", "link set eth0 up"],
+        host.enter, "ip", ["link set lo up", f"address add {host.address}/16 dev eth0", card]
     )
     # A queue of 20 ms, but long enough for TCP's first packets, or a slow link would drop them.
     queue = min(max(int(bits / 8 * 0.02), 131072) + burst_bytes(bits), 2**31)
