@@ -3,6 +3,7 @@
 The installed example goes through the conformance suite and the exchange's tests as "own".
 """
 
+import re
 import sys
 import time
 
@@ -11,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bpscompress as bps
+from jobs import ROOT
 from reference import gradient
 
 
@@ -33,6 +35,12 @@ class Halves(bps.Codec):
 def variant(**methods):
     bps.register_codec("variant", type("Variant", (Halves,), methods))
     return "variant"
+
+
+def test_the_script_in_the_manual_runs(jobs):
+    page = (ROOT / "docs/own-codec.md").read_text()
+    done = jobs.call([sys.executable, "-c", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]])
+    assert (done.stdout, done.stderr) == ("[ 0. -2.  4.  0.]\n", "")
 
 
 def test_both_ends_share_a_key_that_changes_with_round_partition_and_seed():
