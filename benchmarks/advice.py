@@ -1,6 +1,8 @@
 """Holds `advise` against `bench exchange`: each prediction for one host, over the measured time.
 
-python benchmarks/advice.py
+Each figure is the middle one of three pairs, since the machine's speed drifts between the two.
+
+    python benchmarks/advice.py
 """
 
 import json
@@ -23,16 +25,19 @@ def ask(command: str) -> dict:
     return json.loads(subprocess.run(words, capture_output=True, check=True).stdout)
 
 
+def ratio(setup: str, codec: str) -> float:
+    advice = ask(f"advise {setup} --codec {codec} --compute 0 --optimizer sgd")
+    measured = ask(f"bench exchange {setup} --codec {codec} --peers none --steps 7")
+    return advice["predictions"][-1]["one_host_ms"] / measured["systems"][0]["ms"]
+
+
 def main() -> None:
-    print(f"{'':48}" + "".join(f"{codec:>20}" for codec in CODECS))
+    print(f"{'':48}" + "".join(f"{codec:>22}" for codec in CODECS))
     for setup in sys.argv[1:] or SETUPS:
         print(f"{setup:48}", end="")
-        # One codec at a time, so that the machine's speed has little time to change.
         for codec in CODECS:
-            advice = ask(f"advise {setup} --codec {codec} --compute 0 --optimizer sgd")
-            measured = ask(f"bench exchange {setup} --codec {codec} --peers none --steps 7")
-            ours, real = advice["predictions"][-1]["one_host_ms"], measured["systems"][0]["ms"]
-            print(f"{f'{ours:.0f} / {real:.0f} = {ours / real:.2f}':>20}", end="", flush=True)
+            least, middle, most = sorted(ratio(setup, codec) for _ in range(3))
+            print(f"{f'{middle:.2f} ({least:.2f} to {most:.2f})':>22}", end="", flush=True)
         print()
 
 

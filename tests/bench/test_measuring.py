@@ -78,6 +78,13 @@ def test_a_narrow_terminal_breaks_no_name(jobs):
     assert max(len(line) for line in shown.splitlines() if "dense0_weight" in line) <= 60
 
 
+def test_a_name_that_the_locale_lacks_is_escaped(jobs):
+    np.savez(jobs.cwd / "g.npz", größe=gradient(100, 0))
+    done = jobs.call([BPSCOMPRESS, "bench", "ratios", "g.npz"], PYTHONIOENCODING="ascii")
+    assert done.returncode == 0, done.stderr
+    assert r"gr\xf6\xdfe" in done.stdout
+
+
 def test_without_a_file_ratios_takes_gradients_from_training(jobs):
     done = jobs.call([BPSCOMPRESS, "bench", "ratios", "--json", "r.json"])
     found = json.loads((jobs.cwd / "r.json").read_text())

@@ -1,6 +1,8 @@
 """The command lines of `bench` and `advise`. What they need is imported only when they run."""
 
 import importlib
+import io
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,8 @@ def add_commands(commands: Any) -> None:
 
 
 def run(args: Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a tensor's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     return int(importlib.import_module(f"{__package__}.{args.module}").run(args))
 
 

@@ -1,4 +1,4 @@
-"""Which codec to recommend, and how many servers. docs/choosing.md has the evidence."""
+"""Which codec to recommend, and how many servers. docs/choosing.md gives the reasons."""
 
 import re
 from dataclasses import dataclass, replace

@@ -13,6 +13,7 @@ from ...compression.partition import Array
 from .presets import FASHION_MNIST
 
 CLASSES = 10
+_MEAN, _DEVIATION = 72.9, 90.0  # of the training images' pixels
 
 
 def load(folder: Path | None, split: str) -> tuple[Array, Array]:
@@ -26,7 +27,7 @@ def load(folder: Path | None, split: str) -> tuple[Array, Array]:
 
 
 def scaled(images: Array) -> Array:
-    return np.divide(images, 255, dtype=np.float32)
+    return np.subtract(images, _MEAN, dtype=np.float32) / _DEVIATION
 
 
 def _read(path: Path, dimensions: int) -> Array:

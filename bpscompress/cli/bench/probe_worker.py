@@ -19,7 +19,7 @@ LOADS = {
     "messages": (64, 65_536, "randomk k=1 ef=vanilla"),
     "bytes": (32, 256_000, "none"),
 }
-_STEPS = 13
+_STEPS = 21
 
 
 def main() -> None:
@@ -30,18 +30,22 @@ def main() -> None:
             [time.perf_counter(), time.process_time(), time.clock_gettime(server_clock)]
         )
 
+    systems = {}
     for load, (count, size, settings) in LOADS.items():
         forms = dict.fromkeys(map(str, range(count)), (np.dtype("float32"), (size,)))
-        system = PushPull(dict(forms), settings, f"{load}/")
+        systems[load] = PushPull(dict(forms), settings, f"{load}/")
         for name in forms:
-            system.load(name, np.zeros(size, np.float32))
-        steps = []
-        for _ in range(_STEPS):
+            systems[load].load(name, np.zeros(size, np.float32))
+    # The loads take turns, so that a slow second on this host cannot decide any one of them.
+    steps: dict[str, list[Array]] = {load: [] for load in LOADS}
+    for _ in range(_STEPS):
+        for load, system in systems.items():
             bps.barrier()
             before = clocks()
             system.exchange()
-            steps.append(clocks() - before)
-        wall, worker, server = map(statistics.median, zip(*steps[2:], strict=True))
+            steps[load].append(clocks() - before)
+    for load in LOADS:
+        wall, worker, server = map(statistics.median, zip(*steps[load][2:], strict=True))
         if bps.rank() == 0:
             report(load=load, wall=wall, worker=worker, server=server)
 
