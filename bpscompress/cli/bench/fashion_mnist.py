@@ -27,7 +27,7 @@ def load(folder: Path | None, split: str) -> tuple[Array, Array]:
 
 
 def scaled(images: Array) -> Array:
-    return np.subtract(images, _MEAN, dtype=np.float32) / _DEVIATION
+    return np.divide(images.astype(np.float32) - _MEAN, _DEVIATION, dtype=np.float32)
 
 
 def _read(path: Path, dimensions: int) -> Array:
