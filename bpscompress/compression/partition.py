@@ -47,7 +47,7 @@ def checked_rate(name: str, lr: Any) -> float | None:
     return rate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Layout:
     """How a flat tensor is cut and coded. Both ends of an exchange hold an equal one."""
 
@@ -70,7 +70,7 @@ class Layout:
         return slice(index * self.step, min((index + 1) * self.step, self.size))
 
 
-@dataclass
+@dataclass(slots=True)
 class State:
     """What a partition remembers between rounds. The arrays appear on first use."""
 

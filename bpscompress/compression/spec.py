@@ -11,7 +11,7 @@ SPARSE = ("topk", "randomk")
 QUANTIZE_BLOCK = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Spec:
     compressor: str = "none"
     k: str | None = None  # an exact percentage such as "0.7%", or a count such as "250"

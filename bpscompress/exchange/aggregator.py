@@ -12,7 +12,7 @@ from . import reductions, wire
 from .signature import SUM, Signature
 
 
-@dataclass
+@dataclass(slots=True)
 class Round:
     """One partition's pushes in one turn."""
 

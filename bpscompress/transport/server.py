@@ -12,6 +12,10 @@ from .link import Bytes, Message
 from .member import Member
 from .rate_file import RateFile
 
+# From each worker. TCP holds back the rest, so a server that falls behind does not take in every
+# worker's whole step beside the results that it is making.
+_WAITING_MESSAGES = 2
+
 
 class ZmqServerLink:
     def __init__(self, settings: Settings, cluster: Cluster, endpoint: str | None = None) -> None:
@@ -49,11 +53,12 @@ class ZmqServerLink:
         if any(message["type"] == "stop" for message in self._member.read(ready)):
             self.stopped = True
         messages = []
-        for peer, frame, *_ in sockets.receive(self._socket) if self._socket in ready else ():
+        most = len(self.workers) if self._socket in ready else 0
+        for peer, frame, *_ in sockets.receive(self._socket, most):
             if (rank := self._ranks.get(peer.bytes)) is None:
                 self._welcome(peer.bytes, frame.bytes)
             else:
-                messages.append(Message(rank, frame.buffer))
+                messages.append(Message(rank, sockets.kept(frame)))
         return messages
 
     def wake(self) -> None:
@@ -70,6 +75,7 @@ class ZmqServerLink:
     def _listen(self, settings: Settings) -> str:
         address, why = addresses.chosen_address(settings) or (self._member.address, None)
         self._socket = self._sockets.listener(data=True)
+        self._socket.setsockopt(zmq.RCVHWM, _WAITING_MESSAGES)
         try:
             sockets.bind(self._socket, addresses.tcp(address, "*"))
         except zmq.ZMQError as error:

@@ -65,6 +65,12 @@ def receive(socket: Socket, most: int = 256) -> list[list[zmq.Frame]]:
     return messages
 
 
+def kept(frame: zmq.Frame) -> memoryview:
+    """For a message that may wait long. A small one pins a larger buffer of ZeroMQ's thread, whose
+    memory no other thread can reuse."""
+    return memoryview(frame.bytes) if len(frame) < _COPY_BELOW else frame.buffer
+
+
 def events(monitor: Socket) -> set[int]:
     seen = set()
     while monitor.poll(0):
