@@ -12,16 +12,18 @@ from ._api import (
     cross_rank,
     cross_size,
     declare,
+    load_state,
     local_rank,
     local_size,
     push_pull,
     push_pull_async,
     rank,
+    save_state,
     size,
     stats,
 )
 from ._errors import ConfigError, Error, JobError, PayloadError
-from ._lifecycle import init, is_initialized, shutdown
+from ._lifecycle import init, is_initialized, resume, shutdown, suspend
 from ._version import __version__
 from .compression.codec import Codec, register_codec
 from .compression.compressor import Compressor
@@ -46,13 +48,17 @@ __all__ = [
     "declare",
     "init",
     "is_initialized",
+    "load_state",
     "local_rank",
     "local_size",
     "push_pull",
     "push_pull_async",
     "rank",
     "register_codec",
+    "resume",
+    "save_state",
     "shutdown",
     "size",
     "stats",
+    "suspend",
 ]

@@ -1,5 +1,6 @@
 """The job's functions, for NumPy arrays."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,12 @@ from numpy.typing import ArrayLike
 
 from ._errors import ConfigError
 from ._lifecycle import current
+from ._limits import check_name
 from .compression.parse import parse_spec
 from .compression.partition import Array
+from .exchange import checkpoints
 from .exchange.catalog import Form
-from .exchange.job import Job, check_name
+from .exchange.job import Job
 from .exchange.operations import Operation
 from .exchange.stats import Stats
 
@@ -118,6 +121,20 @@ def barrier() -> None:
 def stats() -> Stats:
     """This worker's traffic since `init`, in total and for each name."""
     return current().stats()
+
+
+def save_state(folder: str | os.PathLike[str]) -> None:
+    """Saves residuals, momenta, rounds and rates, of all workers and servers.
+
+    Every worker calls this, and only rank 0 writes. A checkpoint that the folder held stays whole
+    until the new one is.
+    """
+    checkpoints.save(current(), folder)
+
+
+def load_state(folder: str | os.PathLike[str]) -> None:
+    """Replaces all that `save_state` covers. Every worker calls this, and only rank 0 reads."""
+    checkpoints.load(current(), folder)
 
 
 def _writable(name: str, array: Any) -> Form:

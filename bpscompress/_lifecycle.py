@@ -6,34 +6,29 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from threading import RLock, Thread
+from threading import RLock
 from types import TracebackType
-
-import zmq
 
 from . import _standing
 from ._errors import ConfigError, JobError, suggest
-from ._log import log, start_logging
-from ._settings import Cluster, Settings, read_settings
+from ._hosting import Hosted
+from ._log import counted, log, start_logging
+from ._settings import Cluster, Settings, read_resumed, read_settings
 from .compression.partition import choose_kernels
 from .exchange.job import Job
-from .exchange.server import Server
 from .exchange.timeline import prepare_folder
-from .transport import addresses
 from .transport.link import WorkerLink
 from .transport.local import LocalWorkerLink
-from .transport.scheduler import Scheduler
-from .transport.server import ZmqServerLink
 from .transport.worker import ZmqWorkerLink
+
+_ENDING_SECONDS = 2.5  # for the roles that this worker hosts, once the job has failed
 
 _lock = RLock()
 _job: Job | None = None
 _settings: Settings | None = None
 _crashed = False  # the job's failure is this process's own fault
-_hosted: list[Thread] = []  # the scheduler and server that run inside this process
+_hosted = Hosted()
 
 
 def current() -> Job:
@@ -43,8 +38,8 @@ def current() -> Job:
 
 
 def is_initialized() -> bool:
-    """Whether `init` has been called, and `shutdown` has not followed."""
-    return _job is not None
+    """Whether this process is in a job: after `init` or `resume`, until it leaves."""
+    return _job is not None and not _job.suspended
 
 
 def init(backend: str | None = None) -> None:
@@ -52,28 +47,14 @@ def init(backend: str | None = None) -> None:
 
     Returns once every worker and server has joined. Calling it again does nothing.
     """
-    global _job, _settings, _crashed
+    global _job
     if backend == "torch":
         raise ConfigError("the 'torch' backend is not in this release")
     if backend not in (None, "ps"):
         raise ConfigError(f"unknown backend {backend!r}; {suggest(str(backend), ['ps'])}")
     with _lock:
-        if _job is not None:
-            return
-        settings = _settings = read_settings("worker")
-        start_logging(settings.log_level)
-        choose_kernels(settings.compute.kernels)
-        if settings.trace:
-            prepare_folder(settings.trace, settings.place.local_rank)  # fails before we join
-        _crashed = False
-        _report("joined")
-        try:
-            _job = Job(settings, _connect(settings), _heard_of_failure)
-        except JobError:
-            _heard_of_failure()
-            raise
-        leave_first_at_exit()
-        _watch_for_crashes()
+        if not is_initialized():
+            _job = Job(*_join(read_settings("worker")), _heard_of_failure)
 
 
 def shutdown() -> None:
@@ -84,16 +65,29 @@ def shutdown() -> None:
     global _job
     with _lock:
         job, _job = _job, None
-        if job is None or job.pid != os.getpid():
-            return
-        assert _settings is not None
-        job.pipeline.close()
-        while _hosted:
-            _hosted.pop().join(_settings.timeout)
-        if job.pipeline.failure is None or _crashed:
-            _report("left")
-        elif not job.failure_raised:
-            raise JobError(job.pipeline.failure)
+        if job is not None:
+            _leave(job)
+
+
+def suspend() -> None:
+    """Leaves the job as `shutdown` does, but keeps declarations and trainers for `resume`."""
+    with _lock:
+        _leave(current(), suspending=True)
+
+
+def resume(num_workers: int, num_servers: int, global_rank: int | None = None) -> None:
+    """After `suspend`, joins a job of `num_workers` machines and `num_servers` servers.
+
+    Residuals and momenta start from zero, unless `load_state` follows.
+    """
+    with _lock:
+        if not current().suspended:
+            raise ConfigError("resume() must follow suspend()")
+        job = current()
+        settings, link = _join(read_resumed(num_workers, num_servers, global_rank, job.place))
+        job.resume(settings, link)
+        if settings.place.rank == 0:
+            log.info("resumed with %s", counted(settings.place.size, "worker"))
 
 
 def leave_first_at_exit() -> None:
@@ -102,45 +96,68 @@ def leave_first_at_exit() -> None:
     atexit.register(_at_exit)
 
 
-def _connect(settings: Settings) -> WorkerLink:
-    if settings.cluster:
-        return ZmqWorkerLink(settings, settings.cluster)
-    if settings.place.size == 1:
-        link = LocalWorkerLink()
-        _host(Server(link.server, settings).run)
-        return link
-    # The workers of one machine, started by hand: the first of them hosts the other roles.
-    cluster, endpoint = Cluster("localhost", 0, 1, 1), addresses.rendezvous(settings.job_label)
-    if settings.place.rank == 0:
-        inner = replace(settings, interface=None, node_host=None)
-        try:
-            _host(Scheduler(inner, cluster, endpoint).run)
-        except zmq.ZMQError as error:
-            raise ConfigError(
-                f"worker 0 cannot host its machine's job ({error}). If another job runs here, "
-                "give this one another DMLC_PS_ROOT_PORT, or start it with `bpslaunch`"
-            ) from None
-        _host(lambda: Server(ZmqServerLink(inner, cluster, endpoint), inner).run())
-    return ZmqWorkerLink(settings, cluster, endpoint)
+def _join(settings: Settings) -> tuple[Settings, WorkerLink]:
+    """The settings come back with what only the scheduler knows of this worker's place."""
+    global _settings, _crashed
+    start_logging(settings.log_level)
+    choose_kernels(settings.compute.kernels)
+    if settings.trace:
+        prepare_folder(settings.trace, settings.place.local_rank)  # fails before we join
+    _settings, _crashed = settings, False
+    _report("joined")
+    try:
+        joined = _connect(settings)
+    except JobError as error:
+        _heard_of_failure(str(error))
+        _hosted.finish(_ENDING_SECONDS)
+        raise JobError(*error.args) from None
+    except BaseException:
+        _hosted.finish(0)
+        raise
+    leave_first_at_exit()
+    _watch_for_crashes()
+    return joined
 
 
-def _host(role: Callable[[], None]) -> None:
-    def run() -> None:
-        with suppress(JobError):  # the worker hears of it too
-            role()
+def _connect(settings: Settings) -> tuple[Settings, WorkerLink]:
+    cluster = settings.cluster
+    if cluster is None and settings.place.size == 1:
+        local = LocalWorkerLink()
+        _hosted.serve(local.server, settings)
+        return settings, local
+    if cluster is None:
+        # The workers of one machine, started by hand: the first of them hosts the other roles.
+        cluster = Cluster("localhost", 0, 1, 1, label=settings.job_label)
+        if settings.place.rank == 0:
+            _hosted.start_threads(settings, cluster)
+    elif cluster.workers:
+        _hosted.start_processes(settings, cluster)
+    link = ZmqWorkerLink(settings, cluster, _hosted.check)
+    return replace(settings, place=link.position), link
 
-    _hosted.append(Thread(target=run, name="bpscompress-host", daemon=True))
-    _hosted[-1].start()
 
-
-def _report(standing: _standing.Standing) -> None:
+def _leave(job: Job, suspending: bool = False) -> None:
+    if job.suspended or job.pid != os.getpid():
+        return
     assert _settings is not None
-    _standing.report(_settings.job_folder, _settings.place.rank, standing)
+    job.pipeline.close()
+    job.suspended = suspending
+    failure = job.pipeline.failure
+    _hosted.finish(_settings.timeout if failure is None else _ENDING_SECONDS)
+    if failure is None or _crashed or (suspending and job.failure_raised):
+        _report("left")
+    elif not job.failure_raised:
+        raise JobError(failure)
 
 
-def _heard_of_failure() -> None:
+def _report(standing: _standing.Standing, cause: str = "") -> None:
+    assert _settings is not None
+    _standing.report(_settings.job_folder, _settings.place.local_rank, standing, cause)
+
+
+def _heard_of_failure(cause: str) -> None:
     if not _crashed:
-        _report("victim")
+        _report("victim", cause)
 
 
 @functools.cache
@@ -153,7 +170,7 @@ def _watch_for_crashes() -> None:
         try:
             previous(kind, error, trace)
         finally:
-            if _job and _job.pid == os.getpid() and not hasattr(sys, "ps1"):
+            if _job and is_initialized() and _job.pid == os.getpid() and not hasattr(sys, "ps1"):
                 _job.failure_raised = True  # the exit status says enough
                 if _job.pipeline.failure is None:
                     _crashed = True

@@ -1,23 +1,40 @@
 """Every environment variable that bpscompress reads, parsed once into frozen values."""
 
 import logging
-import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ._errors import ConfigError, suggest
+from . import _limits
+from ._errors import ConfigError
+from ._variables import Variables
 
 PARTITION_BYTES = 4_096_000
-MAX_PARTITION_BYTES = 2**31 - 1
 MAX_THREADS = 256
 
 # A launcher's private folder, which it removes when the job ends.
 JOB_FOLDER = "_BPSCOMPRESS_JOB_FOLDER"
+# Set by a launcher that runs the scheduler and the servers too.
+WHOLE_JOB = "_BPSCOMPRESS_WHOLE_JOB"
 
 # MXNet reads this as it is imported. Without it a backward pass is a few large operations of
 # MXNet's engine, and no gradient can leave before they end.
 MXNET_OVERLAP = ("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN", "1")
+
+# Those that are read under some launcher, for `doctor` to show.
+JOB_VARIABLES = (
+    *(f"DMLC_{name}" for name in ("ROLE", "PS_ROOT_URI", "PS_ROOT_PORT", "INTERFACE", "NODE_HOST")),
+    *(f"DMLC_{name}" for name in ("NUM_WORKER", "WORKER_ID", "NUM_SERVER")),
+    *(f"BYTEPS_{name}" for name in ("LOCAL_SIZE", "LOCAL_RANK", "GLOBAL_RANK", "LOG_LEVEL")),
+    *(f"BYTEPS_{name}" for name in ("FORCE_DISTRIBUTED", "PARTITION_BYTES", "MIN_COMPRESS_BYTES")),
+    *(f"BYTEPS_TRACE_{name}" for name in ("ON", "START_STEP", "END_STEP", "DIR")),
+    "BYTEPS_ENABLE_ASYNC",
+    *(
+        f"BPSCOMPRESS_{name}"
+        for name in ("TIMEOUT", "PEER_TIMEOUT", "SECRET", "KERNELS", "THREADS")
+    ),
+)
 
 _ROLES = ("scheduler", "server", "worker")
 _LOG_LEVELS = {
@@ -28,12 +45,38 @@ _LOG_LEVELS = {
     "error": logging.ERROR,
     "fatal": logging.CRITICAL,
 }
-_FOREIGN_LAUNCHERS = {
-    "torchrun": ("TORCHELASTIC_RUN_ID", "WORLD_SIZE"),
-    "mpirun": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    "mpiexec": ("PMI_RANK", "PMI_SIZE"),
-    "srun": ("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"),
-}
+_SPECIAL_STEPS = 0xFFFFFFF0  # from here on Slurm numbers batch scripts and interactive shells
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    """The variables in which another program's launcher tells a process its place."""
+
+    name: str
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+    job: tuple[str, ...]  # together they tell this job from the others on its host
+
+
+_OPEN_MPI = _Launcher(
+    "mpirun",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"),
+)
+_MPICH = _Launcher("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", ())
+_SLURM = _Launcher(
+    "srun",
+    "SLURM_PROCID",
+    "SLURM_STEP_NUM_TASKS",
+    "SLURM_LOCALID",
+    "SLURM_STEP_TASKS_PER_NODE",
+    ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +91,9 @@ class Cluster:
     port: int
     machines: int
     servers: int
+    # Under mpirun and srun only this is known, and machines and servers are counted as they join.
+    workers: int = 0
+    label: str = ""  # stands in for the port, where all run on one host with no launcher of ours
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
@@ -58,14 +104,11 @@ class Place:
     """Where a worker stands among the others."""
 
     rank: int = 0
+    size: int = 1
     local_rank: int = 0
     local_size: int = 1
     machine: int = 0
     machines: int = 1
-
-    @property
-    def size(self) -> int:
-        return self.machines * self.local_size
 
 
 @dataclass(frozen=True)
@@ -79,6 +122,7 @@ class Trace:
 class Settings:
     cluster: Cluster | None  # None where one machine's workers exchange among themselves
     place: Place
+    launcher: str | None  # one that fixes the job's size: "mpirun", "srun" or "bpscompress run"
     compute: Compute
     partition_bytes: int
     min_compress_bytes: int
@@ -93,52 +137,6 @@ class Settings:
     secret: str | None = field(repr=False)
 
 
-class _Variables:
-    def __init__(self, environ: Mapping[str, str] | None) -> None:
-        self._environ = os.environ if environ is None else environ
-
-    def text(self, name: str) -> str | None:
-        return self._environ.get(name, "").strip() or None
-
-    def required(self, name: str) -> str:
-        if (value := self.text(name)) is None:
-            raise ConfigError(f"{name} is not set, and a job with a scheduler needs it")
-        return value
-
-    def integer(self, name: str, default: int | None, least: int, most: int | None = None) -> int:
-        if default is not None and self.text(name) is None:
-            return default
-        value = self.required(name)
-        try:
-            number = int(value)
-        except ValueError:
-            number = least - 1
-        if number < least or (most is not None and number > most):
-            bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
-            raise ConfigError(f"{name} must be a whole number {bounds}, not {value!r}")
-        return number
-
-    def seconds(self, name: str, default: float) -> float:
-        value = self.text(name)
-        try:
-            number = default if value is None else float(value)
-        except ValueError:
-            number = math.nan
-        if not 0 < number < math.inf:
-            raise ConfigError(f"{name} must be a number of seconds above 0, not {value!r}")
-        return min(number, 1e9)  # some waits overflow on more
-
-    def choice(self, name: str, choices: tuple[str, ...]) -> str | None:
-        value = self.text(name)
-        if value is not None and value.lower() not in choices:
-            raise ConfigError(f"{name} cannot be {value!r}; {suggest(value, choices)}")
-        return value and value.lower()
-
-    def flag(self, name: str) -> bool:
-        yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-        return self.choice(name, yes + no) in yes
-
-
 def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
@@ -146,7 +144,7 @@ def usable_cores() -> int:
 
 
 def read_compute(environ: Mapping[str, str] | None = None, sharers: int = 1) -> Compute:
-    variables = _Variables(environ)
+    variables = Variables(environ)
     # The kernels wait on memory, so a few threads take all that there is to gain.
     threads = min(max(usable_cores() // sharers, 1), 4)
     return Compute(
@@ -156,12 +154,12 @@ def read_compute(environ: Mapping[str, str] | None = None, sharers: int = 1) -> 
 
 
 def read_role(environ: Mapping[str, str] | None = None) -> str | None:
-    return _Variables(environ).choice("DMLC_ROLE", _ROLES)
+    return Variables(environ).choice("DMLC_ROLE", _ROLES)
 
 
 def read_local_size(environ: Mapping[str, str] | None = None) -> int:
     """How many workers `bpslaunch` starts on this machine."""
-    variables = _Variables(environ)
+    variables = Variables(environ)
     devices = variables.text("NVIDIA_VISIBLE_DEVICES") or "none"
     if devices.lower() in ("all", "none", "void"):
         return variables.integer("BYTEPS_LOCAL_SIZE", 1, 1)
@@ -169,19 +167,29 @@ def read_local_size(environ: Mapping[str, str] | None = None) -> int:
 
 
 def read_settings(role: str, environ: Mapping[str, str] | None = None) -> Settings:
-    variables = _Variables(environ)
+    variables = Variables(environ)
     if variables.flag("BYTEPS_ENABLE_ASYNC"):
         raise ConfigError("BYTEPS_ENABLE_ASYNC is set, but asynchronous training is not offered")
-    place = _read_place(variables) if role == "worker" else Place()
-    distributed = role != "worker" or place.machines > 1
-    if read_role(environ) and variables.flag("BYTEPS_FORCE_DISTRIBUTED"):
-        distributed = True
+    launcher = "bpscompress run" if variables.text(WHOLE_JOB) else None
+    cluster: Cluster | None
+    if role != "worker":
+        place, cluster = Place(), _read_cluster(variables)
+    elif read_role(environ):
+        place = _read_place(variables)
+        distributed = variables.flag("BYTEPS_FORCE_DISTRIBUTED") or place.machines > 1
+        cluster = _read_cluster(variables) if distributed else None
+    elif found := _find_launcher(variables):
+        launcher, (place, cluster) = found.name, _read_launched(variables, found)
+    else:
+        _refuse_to_train_alone(variables)
+        launcher, place, cluster = None, Place(), None
     return Settings(
-        cluster=_read_cluster(variables) if distributed else None,
+        cluster=cluster,
         place=place,
+        launcher=launcher,
         compute=read_compute(environ, place.local_size),
         partition_bytes=min(
-            variables.integer("BYTEPS_PARTITION_BYTES", PARTITION_BYTES, 1), MAX_PARTITION_BYTES
+            variables.integer("BYTEPS_PARTITION_BYTES", PARTITION_BYTES, 1), _limits.PARTITION_BYTES
         ),
         min_compress_bytes=variables.integer("BYTEPS_MIN_COMPRESS_BYTES", 65536, 0),
         timeout=variables.seconds("BPSCOMPRESS_TIMEOUT", 1800),
@@ -196,7 +204,36 @@ def read_settings(role: str, environ: Mapping[str, str] | None = None) -> Settin
     )
 
 
-def _read_trace(variables: _Variables) -> Trace | None:
+def read_resumed(machines: object, servers: object, rank: object, old: Place) -> Settings:
+    """The environment's settings, with the arguments of `resume` for three of its variables."""
+    rank = old.rank if rank is None or rank == -1 else rank
+    same = read_settings("worker")
+    if same.launcher:
+        size, cluster = same.place.size, same.cluster
+        hosts = (size, old.machines)  # where there are no DMLC_* variables, either may be meant
+        if (
+            machines not in hosts
+            or rank != same.place.rank
+            or (cluster and cluster.servers and servers != cluster.servers)
+        ):
+            raise ConfigError(
+                f"resume({machines}, {servers}, {rank}): {same.launcher} has fixed this job's "
+                "workers, servers and ranks. For another size, start it anew or use bpslaunch"
+            )
+        return same
+    given = {
+        "DMLC_ROLE": "worker",
+        "DMLC_NUM_WORKER": str(machines),
+        "DMLC_NUM_SERVER": str(servers),
+        "BYTEPS_GLOBAL_RANK": str(rank),
+    }
+    try:
+        return read_settings("worker", {**os.environ, **given})
+    except ConfigError as error:
+        raise ConfigError(f"resume({machines}, {servers}, {rank}): {error}") from None
+
+
+def _read_trace(variables: Variables) -> Trace | None:
     if not variables.flag("BYTEPS_TRACE_ON"):
         return None
     end = variables.integer("BYTEPS_TRACE_END_STEP", 0, 0)
@@ -205,44 +242,97 @@ def _read_trace(variables: _Variables) -> Trace | None:
     return Trace(os.path.abspath(variables.text("BYTEPS_TRACE_DIR") or "trace"), first, last)
 
 
-def _read_cluster(variables: _Variables) -> Cluster:
+def _read_address(variables: Variables) -> tuple[str, int]:
+    host = variables.required("DMLC_PS_ROOT_URI").strip("[]")
+    return host, variables.integer("DMLC_PS_ROOT_PORT", None, 1, 65535)
+
+
+def _read_cluster(variables: Variables) -> Cluster:
     return Cluster(
-        host=variables.required("DMLC_PS_ROOT_URI").strip("[]"),
-        port=variables.integer("DMLC_PS_ROOT_PORT", None, 1, 65535),
-        machines=variables.integer("DMLC_NUM_WORKER", None, 1),
-        servers=variables.integer("DMLC_NUM_SERVER", None, 1),
+        *_read_address(variables),
+        machines=variables.integer("DMLC_NUM_WORKER", None, 1, _limits.WORKERS),
+        servers=variables.integer("DMLC_NUM_SERVER", None, 1, _limits.SERVERS),
     )
 
 
-def _read_place(variables: _Variables) -> Place:
+def _read_place(variables: Variables) -> Place:
     role = variables.choice("DMLC_ROLE", _ROLES)
-    if role is None:
-        _refuse_to_train_alone(variables)
-        return Place()
     if role != "worker":
         raise ConfigError(
             f"DMLC_ROLE is {role!r}, but only workers call init(); start a {role} with bpslaunch"
         )
-    machines = variables.integer("DMLC_NUM_WORKER", None, 1)
-    local_size = variables.integer("BYTEPS_LOCAL_SIZE", 1, 1)
+    machines = variables.integer("DMLC_NUM_WORKER", None, 1, _limits.WORKERS)
+    local_size = variables.integer("BYTEPS_LOCAL_SIZE", 1, 1, _limits.WORKERS // machines)
+    size = machines * local_size
     local_rank = variables.integer(
         "BYTEPS_LOCAL_RANK", 0 if local_size == 1 else None, 0, local_size - 1
     )
     if variables.text("BYTEPS_GLOBAL_RANK"):
-        rank = variables.integer("BYTEPS_GLOBAL_RANK", None, 0, machines * local_size - 1)
-        return Place(rank, local_rank, local_size, rank // local_size, machines)
+        rank = variables.integer("BYTEPS_GLOBAL_RANK", None, 0, size - 1)
+        return Place(rank, size, local_rank, local_size, rank // local_size, machines)
     machine = variables.integer("DMLC_WORKER_ID", 0 if machines == 1 else None, 0, machines - 1)
-    return Place(machine * local_size + local_rank, local_rank, local_size, machine, machines)
+    return Place(machine * local_size + local_rank, size, local_rank, local_size, machine, machines)
 
 
-def _refuse_to_train_alone(variables: _Variables) -> None:
+def _refuse_to_train_alone(variables: Variables) -> None:
     """A process that was meant to have peers must not quietly become a job of one."""
     for name in ("DMLC_NUM_WORKER", "BYTEPS_LOCAL_SIZE"):
         if variables.integer(name, 1, 1) > 1:
             raise ConfigError(f"{name} is set but DMLC_ROLE is not; set DMLC_ROLE=worker")
-    for launcher, (marker, size) in _FOREIGN_LAUNCHERS.items():
-        if variables.text(marker) and variables.integer(size, 1, 0) > 1:
+
+
+def _find_launcher(variables: Variables) -> _Launcher | None:
+    """The innermost: torchrun and mpirun may run inside srun, which may set PMI_RANK too."""
+    if variables.text("TORCHELASTIC_RUN_ID"):
+        if variables.integer("WORLD_SIZE", 1, 0) > 1:
             raise ConfigError(
-                f"this release cannot take its ranks from {launcher}. Use `bpscompress run`, "
+                "this release cannot take its ranks from torchrun. Use `bpscompress run`, "
                 "or set DMLC_ROLE and the other DMLC_* variables"
             )
+        return None
+    if variables.text(_OPEN_MPI.rank):
+        return _OPEN_MPI
+    in_step = variables.integer("SLURM_STEP_ID", _SPECIAL_STEPS, 0) < _SPECIAL_STEPS
+    if variables.text(_MPICH.local_rank if in_step else _MPICH.rank):
+        return _MPICH
+    return _SLURM if in_step else None
+
+
+def _read_launched(variables: Variables, launcher: _Launcher) -> tuple[Place, Cluster | None]:
+    total = launcher.size
+    if launcher is _SLURM and not variables.text(total):
+        total = "SLURM_NTASKS"
+    size = variables.integer(total, None, 1, _limits.WORKERS)
+    if size == 1:
+        return Place(), None
+    rank = variables.integer(launcher.rank, None, 0, size - 1)
+    if launcher is _SLURM:
+        local_size = _tasks_on_this_node(variables, size)
+    else:
+        local_size = variables.integer(launcher.local_size, None, 1, size)
+    local_rank = variables.integer(launcher.local_rank, None, 0, local_size - 1)
+    place = Place(rank, size, local_rank, local_size)
+    if local_size == size:
+        # MPICH has no name for a job, but its workers on one host have one parent.
+        marks = [variables.text(name) for name in (*launcher.job, "DMLC_PS_ROOT_PORT")]
+        label = f"{marks if any(marks) else os.getppid()}"
+        return place, Cluster("localhost", 0, 0, 0, size, label)
+    if not variables.text("DMLC_PS_ROOT_URI") or not variables.text("DMLC_PS_ROOT_PORT"):
+        raise ConfigError(
+            f"{launcher.name} has started workers on several hosts. Set DMLC_PS_ROOT_URI to the "
+            "address of rank 0's host, and DMLC_PS_ROOT_PORT to a free port there"
+        )
+    return place, Cluster(*_read_address(variables), 0, 0, size)
+
+
+def _tasks_on_this_node(variables: Variables, size: int) -> int:
+    name = _SLURM.local_size if variables.text(_SLURM.local_size) else "SLURM_TASKS_PER_NODE"
+    if (text := variables.text(name)) is None:
+        nodes = "SLURM_STEP_NUM_NODES" if variables.text("SLURM_STEP_NUM_NODES") else "SLURM_NNODES"
+        text = str(size) if variables.integer(nodes, 1, 1) == 1 else variables.required(name)
+    runs = [re.fullmatch(r"(\d{1,5})(?:\(x(\d{1,5})\))?", run) for run in text.split(",")]
+    counts = [int(run[1]) for run in runs if run for _ in range(int(run[2] or 1))]
+    if not all(runs) or sum(counts) != size:
+        raise ConfigError(f"{name} must list {size} tasks in a form like '4(x2),1', not {text!r}")
+    node = variables.integer("SLURM_NODEID", 0 if len(counts) == 1 else None, 0, len(counts) - 1)
+    return counts[node]

@@ -11,16 +11,18 @@ from typing import Literal
 Standing = Literal["joined", "left", "victim"]
 
 
-def report(folder: str | None, rank: int, standing: Standing) -> None:
+def report(folder: str | None, local_rank: int, standing: Standing, cause: str = "") -> None:
     if folder:
         with suppress(OSError):
-            draft = Path(folder, f"worker-{rank}.new")
-            draft.write_text(standing)
+            draft = Path(folder, f"worker-{local_rank}.new")
+            draft.write_bytes(f"{standing} {cause}".encode(errors="backslashreplace"))
             draft.replace(draft.with_suffix(""))
 
 
-def read(folder: str, rank: int) -> str | None:
-    """None for a worker that has not called `init`."""
+def read(folder: str, local_rank: int) -> tuple[str | None, str]:
+    """The standing, which is None before `init`, and the cause that a victim heard."""
     with suppress(OSError):
-        return Path(folder, f"worker-{rank}").read_text()
-    return None
+        text = Path(folder, f"worker-{local_rank}").read_bytes().decode()
+        standing, _, cause = text.partition(" ")
+        return standing, cause
+    return None, ""

@@ -10,7 +10,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 for name in list(os.environ):
-    if name.startswith(("DMLC_", "BYTEPS_", "BPSCOMPRESS_", "NVIDIA_VISIBLE_DEVICES")):
+    if name.startswith(("DMLC_", "BYTEPS_", "BPSCOMPRESS_", "NVIDIA_VISIBLE_DEVICES", "SLURM_")):
         del os.environ[name]
 
 

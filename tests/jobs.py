@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import cloudpickle
+import pytest
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -31,6 +32,32 @@ result = function()
 with open(f"{sys.argv[1]}.{rank}", "wb") as file:
     pickle.dump(result, file)
 """
+
+
+_PROBE = "unshare -rnm sh -c 'mount -t tmpfs none /run && ip link add type veth'"
+needs_namespaces = pytest.mark.skipif(
+    f"__import__('subprocess').run({_PROBE!r}, shell=True, capture_output=True).returncode",
+    reason="this platform has no user namespaces",
+)
+
+
+def assert_all_fail(roles, *phrases):
+    for role in roles:
+        status, output = role.ended()
+        assert status == 1
+        assert "JobError" in output
+        for phrase in phrases:
+            assert phrase in output.rpartition("JobError")[2]
+
+
+def processes_using(folder):
+    """Those that were started with this temporary folder, however they were orphaned since."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            if f"TMPDIR={folder}".encode() in path.read_bytes().split(b"\0"):
+                found.append(int(path.parent.name))
+    return found
 
 
 def wait_until(condition, seconds=60):
@@ -68,6 +95,10 @@ class Jobs:
         defaults = {"PYTHONPATH": TESTS, "TMPDIR": self.tmp, "BPSCOMPRESS_TIMEOUT": 120}
         merged = {**os.environ, **defaults, **variables}
         return {name: str(value) for name, value in merged.items() if value is not None}
+
+    def assert_nothing_is_left(self):
+        wait_until(lambda: not processes_using(self.tmp))
+        assert [path for path in self.tmp.iterdir() if "bpscompress" in path.name] == []
 
     def worker_command(self, function):
         path = self.folder / f"function{next(self._numbers)}"
@@ -134,7 +165,9 @@ class Cluster:
             role.wait()
             print(role.output)
 
-    def start(self, command, **variables):
+    def start(self, command, on=None, **variables):
+        """`on` is a host of the benchmarks' network."""
+        command = [*on.enter, *command] if on else command
         env = self.jobs.env(**self.variables | variables)
         log = self.jobs.folder / f"role{len(self.roles)}.log"
         self.roles.append(Role(command, log, env=env, cwd=self.jobs.cwd))

@@ -1,8 +1,6 @@
-"""Nothing hangs: a failure reaches every process, and each says what caused it."""
+"""Nothing hangs: a mistake reaches every process, and each says what it was."""
 
 import ctypes
-import os
-import signal
 import socket
 import sys
 import threading
@@ -10,39 +8,9 @@ import time
 
 import numpy as np
 import pytest
-import zmq
 
 import bpscompress as bps
-
-
-def train_for_ever():
-    bps.push_pull(np.ones(1000), "w", lr=0.1)
-    print("training", flush=True)
-    while True:
-        bps.push_pull(np.ones(1000), "w", lr=0.1)
-
-
-def assert_all_fail(roles, *phrases):
-    for role in roles:
-        status, output = role.ended()
-        assert status == 1
-        assert "JobError" in output
-        for phrase in phrases:
-            assert phrase in output.rpartition("JobError")[2]
-
-
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
-@pytest.mark.parametrize(
-    ("index", "name"), [(0, "the scheduler"), (1, "server 0"), (2, "worker 0")]
-)
-def test_a_peer_that_is_killed_or_frozen_is_named_by_all_others(cluster, index, name, number):
-    cluster.variables["BPSCOMPRESS_PEER_TIMEOUT"] = 3 if number == signal.SIGSTOP else 1000
-    roles = list(cluster.everyone(train_for_ever))
-    for worker in roles[2:]:
-        worker.wait_for("training")
-    roles.pop(index).send_signal(number)
-    assert_all_fail(roles, f": {name} ")
-    assert list(cluster.jobs.tmp.iterdir()) == []
+from jobs import assert_all_fail
 
 
 def test_a_worker_that_raises_tells_the_others_why(cluster):
@@ -114,7 +82,10 @@ def test_a_worker_that_holds_the_gil_is_waited_for(cluster):
         assert bps.push_pull(np.ones(1), "w", average=False) == 2
 
     cluster.variables["BPSCOMPRESS_PEER_TIMEOUT"] = 2
-    assert [role.wait(60) for role in cluster.everyone(work)] == [0] * 4
+    _, server, holder, waiter = roles = cluster.everyone(work)
+    assert [role.wait(60) for role in roles] == [0] * 4
+    for role in (server, waiter):
+        assert f"pid {holder.pid}) to push 'w' in round 0" in role.output
 
 
 def test_a_live_worker_that_never_pushes_runs_into_the_timeout(cluster):
@@ -191,34 +162,3 @@ def test_an_interface_that_does_not_exist_is_named(cluster):
     status, output = cluster.server(DMLC_INTERFACE="nope0").ended()
     assert status == 2
     assert "DMLC_INTERFACE is 'nope0'" in output
-
-
-def test_a_wrong_secret_is_told_so_and_the_job_goes_on(cluster):
-    cluster.variables["BPSCOMPRESS_SECRET"] = "correct horse"
-    roles = [
-        cluster.scheduler(),
-        cluster.server(DMLC_INTERFACE="lo"),
-        cluster.worker(bps.barrier, 0),
-    ]
-    strangers = [
-        cluster.worker(bps.barrier, 1, BPSCOMPRESS_SECRET=secret, BPSCOMPRESS_PEER_TIMEOUT=1)
-        for secret in ("wrong horse", None)
-    ]
-    assert_all_fail(strangers, "BPSCOMPRESS_SECRET")
-    roles.append(cluster.worker(bps.barrier, 1))
-    assert [role.wait(60) for role in roles] == [0] * 4
-
-
-def test_junk_on_the_schedulers_and_the_servers_port_disturbs_nothing(cluster):
-    scheduler, server = cluster.scheduler(), cluster.server()
-    server.wait_for("the address that routes")
-    scheduler.wait_for("listens")
-    offered = server.output.partition("offers ")[2].partition(",")[0]
-    with zmq.Context() as context:
-        for address in (offered, f"127.0.0.1:{cluster.variables['DMLC_PS_ROOT_PORT']}"):
-            with context.socket(zmq.DEALER) as stray:
-                stray.connect(f"tcp://{address}")
-                for junk in (b"", os.urandom(99), b"BPSC\1\0[", b'BPSC\1\0{"type": "join"}'):
-                    stray.send(junk)
-    roles = [scheduler, server, cluster.worker(bps.barrier, 0), cluster.worker(bps.barrier, 1)]
-    assert [role.wait(60) for role in roles] == [0] * 4

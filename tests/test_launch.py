@@ -70,11 +70,54 @@ def test_a_signal_to_the_launcher_stops_everything(cluster, number):
     launcher.wait_for("[0] training")
     with open(f"/proc/{launcher.pid}/task/{launcher.pid}/children") as file:
         children = file.read().split()
-    assert len(children) == 4
+    assert len(children) == 5
     launcher.send_signal(number)
     assert launcher.wait(60) == (-9 if number == signal.SIGKILL else 128 + number)
     wait_until(lambda: not any(map(is_running, children)))
-    assert list(cluster.jobs.tmp.rglob("lr.s")) == []
+    cluster.jobs.assert_nothing_is_left()
+
+
+def test_a_killed_launcher_leaves_no_worker_that_is_deaf_frozen_or_behind_a_shell(cluster):
+    def work():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        bps.push_pull(np.ones(10), "w", lr=0.1)
+        print("training")
+        os.kill(os.getpid(), signal.SIGSTOP if bps.rank() else 0)
+        time.sleep(1000)
+
+    launcher = cluster.start([*RUN, shlex.join(cluster.jobs.worker_command(work)) + "; true"])
+    launcher.wait_for("[0] training")
+    launcher.wait_for("[1] training")
+    launcher.kill()
+    cluster.jobs.assert_nothing_is_left()
+
+
+def test_the_launcher_names_a_frozen_worker_and_not_those_who_noticed(jobs):
+    def work():
+        os.kill(os.getpid(), signal.SIGSTOP if bps.rank() else 0)
+        bps.barrier()
+
+    done = jobs.launch(work, BPSCOMPRESS_PEER_TIMEOUT=2)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("bpscompress: the job has failed: worker 1 ")
+    jobs.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(("restarts", "status", "starts"), [(1, 3, 2), (5, 0, 3)])
+def test_a_job_is_restarted_until_it_succeeds_or_the_restarts_are_used_up(
+    jobs, restarts, status, starts
+):
+    script = "echo >> starts; [ $(wc -l < starts) = 3 ] || exit 3"
+    done = jobs.call([BPSCOMPRESS, "run", "--restarts", str(restarts), script])
+    assert (done.returncode, len((jobs.cwd / "starts").read_text())) == (status, starts)
+    assert f"restart {starts - 1} of {restarts}" in done.stderr
+
+
+def test_a_job_that_is_told_to_stop_is_not_restarted(cluster):
+    launcher = cluster.start([BPSCOMPRESS, "run", "--restarts", "3", "echo started; sleep 100"])
+    launcher.wait_for("started")
+    launcher.terminate()
+    assert launcher.ended() == (143, "[0] started\n")
 
 
 def test_a_worker_behind_a_shell_has_time_to_save_on_sigterm(cluster):
@@ -166,6 +209,7 @@ def test_one_string_runs_through_the_shell(jobs):
         ([*RUN, "train.py", "--fast"], {}, "did you mean `python train.py`"),
         ([*RUN, "true"], {"BYTEPS_PARTITION_BYTES": "big"}, "BYTEPS_PARTITION_BYTES"),
         ([BPSCOMPRESS, "run", "-n", "0", "true"], {}, "whole number from 1"),
+        ([BPSCOMPRESS, "run", "--restarts", "-1", "true"], {}, "whole number from 0"),
     ],
 )
 def test_a_bad_start_says_why_and_is_not_a_success(jobs, command, variables, named):

@@ -2,22 +2,15 @@
 
 import shlex
 import struct
-import subprocess
 
 import numpy as np
-import pytest
 from numpy.testing import assert_array_equal
 
 import bpscompress as bps
-from bpscompress.transport.rate_file import RateFile
-from jobs import BPSLAUNCH
+from bpscompress.transport.rate_file import Address, RateFile
+from jobs import BPSLAUNCH, needs_namespaces
 from reference import CODECS, Exchange, gradient
 from rounds import SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
-
-
-def has_namespaces():
-    probe = "unshare -rnm sh -c 'mount -t tmpfs none /run && ip link add type veth'"
-    return subprocess.run(probe, shell=True, capture_output=True).returncode == 0
 
 
 def test_the_file_is_private_current_mapped_and_gone_afterwards(cluster):
@@ -59,7 +52,7 @@ def test_rank_0s_rate_governs_the_server(jobs):
         assert_array_equal(got, reference.server.send(sum(sent), lr[0]))
 
 
-@pytest.mark.skipif(not has_namespaces(), reason="this platform has no user namespaces")
+@needs_namespaces
 def test_a_server_on_another_host_gets_the_same_bits_by_message(jobs):
     """The second server has a network and a temporary folder of its own, and two interfaces."""
     worker = jobs.worker_command(all_codecs)
@@ -104,14 +97,15 @@ def test_a_server_on_another_host_gets_the_same_bits_by_message(jobs):
 
 
 def test_a_server_never_takes_another_turns_rate_or_another_jobs_file(tmp_path):
-    written = RateFile.create(tmp_path)
-    host, path, token = written.address()
-    mapped = RateFile.find([host, path, token])
+    address = Address.choose(tmp_path)
+    written = RateFile.create(address)
+    mapped = RateFile.find(Address.here(list(address)))
     written.write(3, 0, 0.5)
     written.write(4, 0, 0.25)
     assert [mapped.read(3, 0), mapped.read(3, 1), mapped.read(5, 0)] == [0.5, None, None]
     assert not written.write(1 << 20, 0, 0.5)
-    assert RateFile.find(["another host", path, token]) is None
-    assert RateFile.find([host, path, "00" * 16]) is None
-    written.remove()
+    assert Address.here(address._replace(host="another host")) is None
+    assert Address.here(address._replace(path=str(tmp_path / "lr.s"))) is None
+    assert RateFile.find(address._replace(token="00" * 16)) is None
+    address.remove()
     assert list(tmp_path.iterdir()) == []

@@ -57,16 +57,52 @@ def test_a_bad_variable_is_named(name, value):
         read_settings("worker", WORKER | {name: value})
 
 
+SRUN = {
+    "SLURM_STEP_ID": "0",
+    "SLURM_STEP_NUM_TASKS": "9",
+    "SLURM_STEP_TASKS_PER_NODE": "4(x2),1",
+    "SLURM_PROCID": "6",
+    "SLURM_NODEID": "1",
+    "SLURM_LOCALID": "2",
+    "DMLC_PS_ROOT_URI": "127.0.0.1",
+    "DMLC_PS_ROOT_PORT": "1234",
+}
+OPEN_MPI = {
+    f"OMPI_COMM_WORLD_{name}": value
+    for name, value in {"RANK": "1", "SIZE": "2", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}.items()
+}
+MPICH = {"PMI_RANK": "2", "PMI_SIZE": "3", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "1"}
+
+
 @pytest.mark.parametrize(
-    "environ",
+    ("environ", "expected"),
     [
-        {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"},
-        {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "2"},
-        {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"},
+        (SRUN, (6, 9, 2, 4)),
+        (SRUN | {"SLURM_PROCID": "8", "SLURM_NODEID": "2", "SLURM_LOCALID": "0"}, (8, 9, 0, 1)),
+        (SRUN | {"PMI_RANK": "6", "PMI_SIZE": "9"}, (6, 9, 2, 4)),
+        (SRUN | OPEN_MPI, (1, 2, 1, 2)),
+        (SRUN | MPICH, (2, 3, 0, 1)),
+        (SRUN | OPEN_MPI | WORKER, (2, 3, 0, 1)),
+        (SRUN | {"SLURM_STEP_ID": "4294967290"}, (0, 1, 0, 1)),
     ],
 )
-def test_another_launchers_workers_do_not_each_train_alone(environ):
-    with pytest.raises(bps.ConfigError, match="cannot take its ranks"):
+def test_the_innermost_launcher_gives_the_ranks(environ, expected):
+    place = read_settings("worker", environ).place
+    assert (place.rank, place.size, place.local_rank, place.local_size) == expected
+
+
+@pytest.mark.parametrize(
+    ("environ", "named"),
+    [
+        ({"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "2"}, "cannot take its ranks from torchrun"),
+        (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": ""}, "OMPI_COMM_WORLD_LOCAL_SIZE"),
+        (MPICH, "several hosts. Set DMLC_PS_ROOT_URI"),
+        (SRUN | {"SLURM_PROCID": ""}, "SLURM_PROCID"),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "4,4"}, "SLURM_STEP_TASKS_PER_NODE"),
+    ],
+)
+def test_another_launchers_workers_do_not_each_train_alone(environ, named):
+    with pytest.raises(bps.ConfigError, match=named):
         read_settings("worker", environ)
 
 

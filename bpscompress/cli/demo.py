@@ -11,8 +11,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from .._errors import ConfigError
+from .._hosting import own_module
 from .demo_worker import EPOCHS, REPORT, RUNS
-from .launch import own_module, run_job
+from .launch import run_job
 
 _WORKERS = 2
 

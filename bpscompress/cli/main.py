@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from .._errors import ConfigError, Error
 from .._settings import read_role
 from .._version import __version__
-from . import launch, roles
+from . import doctor, launch, roles
 from .bench import arguments, units
 
 _BPSLAUNCH_HELP = """\
@@ -31,10 +31,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         "run",
         help="run a whole job on this host",
         description="Starts a scheduler, servers and workers on free loopback ports.",
-        usage="bpscompress run [-n WORKERS] [-s SERVERS] -- COMMAND ...",
+        usage="bpscompress run [-n WORKERS] [-s SERVERS] [--restarts N] -- COMMAND ...",
     )
     run.add_argument("-n", "--workers", type=units.count, default=1, help="default: 1")
     run.add_argument("-s", "--servers", type=units.count, default=1, help="default: 1")
+    run.add_argument(
+        "--restarts",
+        type=_restarts,
+        default=0,
+        metavar="N",
+        help="start the whole job again if it fails, up to N times; default: 0",
+    )
     run.add_argument("command", nargs=argparse.REMAINDER, help="what each worker runs")
 
     variables = (
@@ -47,6 +54,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     scheduler.add_argument("--fd", type=int, help=argparse.SUPPRESS)
     commands.add_parser("server", help="run one of a cluster job's servers", description=variables)
     commands.add_parser("demo", help="train on digits, with and without compression")
+    commands.add_parser(
+        "doctor",
+        help="check this host's installation and the job's variables",
+        description="Reports versions, kernels, frameworks, this host's reading of the job's "
+        "variables and whether the scheduler answers. Exits with 1 if it finds a problem.",
+    )
     arguments.add_commands(commands)
 
     args = parser.parse_args(argv)
@@ -54,13 +67,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = args.command[1:] if args.command[:1] == ["--"] else args.command
         if not command:
             run.error("a command is needed, as in: bpscompress run -n 2 -- python train.py")
-        return _status(lambda: launch.run_job(args.workers, args.servers, command))
+        return _status(
+            lambda: launch.run_job(args.workers, args.servers, command, restarts=args.restarts)
+        )
     if args.name == "scheduler":
         return _status(lambda: roles.run_scheduler(args.fd))
     if args.name == "server":
         return _status(roles.run_server)
     if args.name in ("bench", "advise"):
         return _status(lambda: arguments.run(args))
+    if args.name == "doctor":
+        return _status(doctor.run)
     from .demo import run_demo  # only the demo pays for importing rich
 
     return _status(run_demo)
@@ -85,11 +102,18 @@ def bpslaunch(argv: Sequence[str] | None = None) -> int:
     return _status(run_role)
 
 
+def _restarts(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0, not {text!r}")
+    return int(text)
+
+
 def _status(command: Callable[[], int]) -> int:
     try:
         return command()
     except Error as error:
-        print(f"bpscompress: {type(error).__name__}: {error}", file=sys.stderr)
+        public = next(kind for kind in type(error).__mro__ if kind.__module__ == "bpscompress")
+        print(f"bpscompress: {public.__name__}: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except roles.Signalled as stop:
         return 128 + stop.number

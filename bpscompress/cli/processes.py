@@ -4,9 +4,11 @@ import ctypes
 import os
 import re
 import selectors
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +18,7 @@ from types import FrameType, TracebackType
 from typing import IO, Any
 
 from .._errors import ConfigError
+from . import guardian
 from .roles import heeded_signals
 
 # Takes a process's tag, whether the line is from standard error, and the line with its ending.
@@ -46,6 +49,10 @@ class Child:
         return self.status is not None and not (self.signalled and self.open_streams)
 
     @property
+    def frozen(self) -> bool:
+        return self.status is None and guardian.state_of(self.process.pid) == "T"
+
+    @property
     def status(self) -> int | None:
         """As a shell reports it."""
         code = self.process.returncode
@@ -67,7 +74,8 @@ class _Stream:
 
 
 class Supervisor:
-    """Inside its `with` block, signals are noted in `signals` instead of ending this process."""
+    """Inside its `with` block, signals are noted in `signals` instead of ending this process, and
+    `folder` is a private one. It goes with the children, even if this process is killed."""
 
     def __init__(self, output: Output) -> None:
         self.signals: list[int] = []
@@ -81,6 +89,15 @@ class Supervisor:
         def note(number: int, _frame: FrameType | None) -> None:
             self.signals.append(number)
 
+        self.folder = tempfile.mkdtemp(prefix="bpscompress-")
+        self._guardian = subprocess.Popen(
+            [sys.executable, "-I", guardian.__file__, self.folder],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         self._handlers = {each: signal.signal(each, note) for each in heeded_signals()}
         return self
 
@@ -99,6 +116,9 @@ class Supervisor:
             for key in list(self._selector.get_map().values()):
                 self._close(key)
             self._selector.close()
+            with self._guardian:
+                self._guardian.kill()
+            shutil.rmtree(self.folder, ignore_errors=True)
             for each, handler in self._handlers.items():
                 signal.signal(each, handler)
 
@@ -125,6 +145,7 @@ class Supervisor:
             hint = f"; did you mean `python {command[0]}`?" if command[0].endswith(".py") else ""
             raise ConfigError(f"cannot run {command[0]!r}: {error.strerror}{hint}") from None
         child = Child(tag, process)
+        self._tell_guardian("+", child)
         for is_error, pipe in enumerate((process.stdout, process.stderr)):
             assert pipe is not None
             self._selector.register(pipe, selectors.EVENT_READ, _Stream(child, bool(is_error)))
@@ -153,6 +174,7 @@ class Supervisor:
             self.ended.append(child)
             # What it started, such as a data loader's workers, would hold its sockets open.
             _signal_group(child, signal.SIGKILL)
+            self._tell_guardian("-", child)
 
     def wait(self, children: Sequence[Child], seconds: float) -> None:
         """Until they have ended, the time is up, or another signal comes."""
@@ -169,6 +191,11 @@ class Supervisor:
                 _signal_group(child, number)
                 _signal_group(child, signal.SIGCONT)
         self.wait(children, seconds)
+
+    def _tell_guardian(self, sign: str, child: Child) -> None:
+        assert self._guardian.stdin is not None
+        with suppress(OSError):
+            self._guardian.stdin.write(f"{sign}{child.process.pid}\n".encode())
 
     def _emit(self, stream: _Stream, line: bytes) -> None:
         try:
@@ -196,12 +223,11 @@ class Supervisor:
 
 
 def _signal_group(child: Child, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.process.pid, number)
+    guardian.signal_group(child.process.pid, number)
 
 
 def _die_with_parent() -> Callable[[], object] | None:
-    """Ends the child, though not what it starts, if the launcher is killed."""
+    """Ends the child if the launcher is killed. The guardian sees to what the child started."""
     if sys.platform != "linux":
         return None
     return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM))

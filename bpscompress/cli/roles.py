@@ -3,10 +3,12 @@
 import signal
 from types import FrameType
 
+from .. import _limits
 from .._log import log, start_logging
 from .._settings import Cluster, Settings, read_settings
 from ..compression.partition import choose_kernels
 from ..exchange.server import Server
+from ..transport import sockets
 from ..transport.scheduler import Scheduler
 from ..transport.server import ZmqServerLink
 
@@ -29,7 +31,7 @@ def heeded_signals() -> list[signal.Signals]:
 
 def run_scheduler(fd: int | None = None) -> int:
     settings, cluster = _begin("scheduler")
-    if cluster.machines == 1 and not settings.job_folder:
+    if cluster.machines == 1 and not settings.launcher:
         log.warning(
             "with DMLC_NUM_WORKER=1, workers use this scheduler only if BYTEPS_FORCE_DISTRIBUTED=1"
         )
@@ -38,10 +40,18 @@ def run_scheduler(fd: int | None = None) -> int:
 
 
 def run_server() -> int:
-    settings, cluster = _begin("server")
+    serve(*_begin("server"))
+    return 0
+
+
+def prepare(settings: Settings) -> None:
+    start_logging(settings.log_level)
+    sockets.allow_descriptors(2 * _limits.WORKERS)
+
+
+def serve(settings: Settings, cluster: Cluster) -> None:
     choose_kernels(settings.compute.kernels)
     Server(ZmqServerLink(settings, cluster), settings).run()
-    return 0
 
 
 def _begin(role: str) -> tuple[Settings, Cluster]:
@@ -50,7 +60,7 @@ def _begin(role: str) -> tuple[Settings, Cluster]:
 
     settings = read_settings(role)
     assert settings.cluster is not None
-    start_logging(settings.log_level)
+    prepare(settings)
     for each in heeded_signals():
         signal.signal(each, stop)
     return settings, settings.cluster

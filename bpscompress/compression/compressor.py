@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from .. import _limits
 from .._errors import ConfigError, PayloadError
-from .._settings import MAX_PARTITION_BYTES, PARTITION_BYTES, read_compute
+from .._settings import PARTITION_BYTES, read_compute
 from . import _kernels
 from .parse import parse_spec
 from .partition import Array, Layout, Partition, check_dtype, checked_rate, choose_kernels
@@ -40,7 +41,9 @@ class Compressor:
         except TypeError:
             raise ConfigError(f"{_NAME}: unknown dtype {dtype!r}") from None
         check_dtype(_NAME, self._dtype)
-        partition_bytes = min(_whole("partition_bytes", partition_bytes, 1), MAX_PARTITION_BYTES)
+        partition_bytes = min(
+            _whole("partition_bytes", partition_bytes, 1), _limits.PARTITION_BYTES
+        )
         spec = parse_spec(_NAME, params).applied_to(self._dtype, self._size)
         if caution := spec.caution():
             warn(caution)

@@ -1,15 +1,18 @@
 """A server's logic, without I/O: pushes in, results out."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from .. import _limits
 from .._errors import ConfigError, JobError
 from .._log import listed
 from ..compression.codec import ENTRY_POINTS
 from ..compression.partition import Partition
 from ..compression.spec import PLAIN
-from . import reductions, wire
-from .signature import SUM, Signature
+from ..transport.link import Bytes
+from . import records, reductions, wire
+from .signature import COLLECT, DEAL, LOAD, SAVE, SUM, WITH_LAYOUT, Signature
 
 
 @dataclass(slots=True)
@@ -23,7 +26,7 @@ class Round:
     opened: float
     payloads: dict[int, memoryview] = field(default_factory=dict)  # by rank
     rate: float | None = None
-    partition: Partition | None = None  # for a sum, once all have pushed
+    partition: Partition | None = None  # for a call with a layout, once all have pushed
     traced: dict[int, float] = field(default_factory=dict)  # by rank: when its push came
     closed: float = 0.0
 
@@ -43,12 +46,42 @@ class Round:
         """The result's entry. Any thread may run this: no other round touches the partition."""
         payloads = [self.payloads.pop(rank) for rank in range(len(self.payloads))]
         if self.partition is None:
-            return memoryview(b"".join([self.header(sum(map(len, payloads))), *payloads]))
+            return self._joined(payloads)
+        if self.signature.call == SAVE:
+            return self._joined(records.pack(self.partition.state, self._record))
+        if self.signature.call == LOAD:
+            self.partition.state = records.unpack(bytearray(payloads[0]), self._record)
+            return self._joined([])
         entry = wire.allocate(wire.HEADER.size + self.partition.payload_size)
         body = entry[wire.HEADER.size :]
         flags = reductions.add_up(self.signature, self.partition, payloads, self.rate, body)
         entry[: wire.HEADER.size] = self.header(len(body), flags)
         return entry
+
+    def share(self, entry: memoryview, rank: int, workers: int) -> Bytes:
+        """What one worker gets of the result's entry."""
+        call = self.signature.call
+        if rank == self.signature.root or (rank > 0 and call in (COLLECT, SAVE)):
+            return self.header(0)
+        if call == DEAL:
+            length = (len(entry) - wire.HEADER.size) // max(workers - 1, 1)
+            return self._joined([entry[wire.HEADER.size + (rank - 1) * length :][:length]])
+        return entry
+
+    def due(self, rank: int) -> int:
+        """The length that a push must have, for a call with a layout."""
+        assert self.partition is not None
+        if self.signature.call == SUM:
+            return self.partition.payload_size
+        return self._record.size if self.signature.call == LOAD and rank == 0 else 0
+
+    @property
+    def _record(self) -> records.Form:
+        assert self.partition is not None
+        return records.Form.of(self.signature.layout.spec, self.partition.size, on_server=True)
+
+    def _joined(self, parts: Sequence[Bytes]) -> memoryview:
+        return memoryview(b"".join([self.header(sum(map(len, parts))), *parts]))
 
     def __str__(self) -> str:
         return f"{self.signature.name!r} in round {self.turn}"
@@ -64,16 +97,22 @@ class Aggregator:
         self._signatures: dict[int, dict[int, Signature]] = {}  # by tensor, then rank
         self._partitions: dict[tuple[int, int], tuple[Signature, Partition]] = {}
         self._open: dict[tuple[int, int], Round] = {}  # the oldest first
+        self._turns: dict[tuple[int, int], int] = {}  # of the last round that ended
         self._left: set[int] = set()
 
     def receive(self, rank: int, message: memoryview, now: float) -> list[Round]:
         """Returns the rounds that this message completes."""
         complete = []
-        for entry in wire.entries(message):
-            if entry.kind == wire.DEFINE:
-                self._define(rank, entry)
-            elif finished := self._push(rank, entry, now):
-                complete.append(finished)
+        try:
+            for entry in wire.entries(message):
+                if entry.kind == wire.DEFINE:
+                    self._define(rank, entry)
+                elif finished := self._push(rank, entry, now):
+                    complete.append(finished)
+        except ValueError as error:
+            raise JobError(
+                f"{self._workers[rank]} sent a server a message that makes no sense: {error}"
+            ) from None
         return complete
 
     def leave(self, rank: int) -> None:
@@ -81,8 +120,8 @@ class Aggregator:
         for waiting in self._open.values():
             self._check_can_end(waiting)
 
-    def longest_wait(self, now: float) -> tuple[float, str]:
-        """How long the oldest open round has waited, and for whom."""
+    def longest_wait(self, now: float) -> tuple[float, str, int]:
+        """How long the oldest open round has waited, for whom, and a worker who waits."""
         for waiting in self._open.values():
             absent = [rank for rank in range(len(self._workers)) if rank not in waiting.payloads]
             text = f"{listed((self._workers[rank] for rank in absent), 4)} to push {waiting}"
@@ -93,10 +132,12 @@ class Aggregator:
                         "Do all workers make the same calls, and run the same number of steps?"
                     )
                     break
-            return now - waiting.opened, text
-        return 0.0, ""
+            return now - waiting.opened, text, min(waiting.payloads)
+        return 0.0, "", 0
 
     def _define(self, rank: int, entry: wire.Entry) -> None:
+        if len(entry.body) > _limits.SIGNATURE_BYTES or entry.tensor >= _limits.NAMES:
+            raise ValueError("a signature is past the limits")
         signature = Signature.decode(bytes(entry.body))
         by_rank = self._signatures.setdefault(entry.tensor, {})
         # Equal signatures share one object, so that the check on each push is one of identity.
@@ -105,10 +146,14 @@ class Aggregator:
     def _push(self, rank: int, entry: wire.Entry, now: float) -> Round | None:
         who = self._workers[rank]
         signature = self._signatures.get(entry.tensor, {}).get(rank)
-        if entry.kind != wire.PUSH or signature is None:
-            raise JobError(f"{who} sent a server a message that makes no sense")
+        if entry.kind != wire.PUSH or signature is None or rank in self._left:
+            raise ValueError("no push was due")
+        if entry.partition >= _limits.PARTITIONS or not 0 <= entry.rate < math.inf:
+            raise ValueError("a partition or a rate is past the limits")
         key = entry.tensor, entry.partition
         if (current := self._open.get(key)) is None:
+            if not 0 < (entry.turn - self._turns.get(key, entry.turn - 1)) % 2**32 < 2**31:
+                raise JobError(f"{who} pushed {signature.name!r} again in round {entry.turn}")
             current = self._open[key] = Round(*key, entry.turn, signature, now)
         elif signature is not current.signature and signature != current.signature:
             first = self._workers[next(iter(current.payloads))]
@@ -129,9 +174,17 @@ class Aggregator:
             self._check_can_end(current)
             return None
         del self._open[key]
-        current.closed = now
-        if signature.call == SUM:
+        self._turns[key], current.closed = current.turn, now
+        if signature.call == LOAD and not current.payloads[0]:
+            self._partitions.pop(key, None)  # the checkpoint does not have this tensor
+        elif signature.call in WITH_LAYOUT:
             current.partition = self._partition(key, signature)
+            for sender, payload in current.payloads.items():
+                if len(payload) != current.due(sender):
+                    raise JobError(
+                        f"{self._workers[sender]} pushed {len(payload)} bytes for {current}, "
+                        f"not {current.due(sender)}"
+                    )
         return current
 
     def _partition(self, key: tuple[int, int], signature: Signature) -> Partition:
@@ -150,6 +203,8 @@ class Aggregator:
                 f"server's host, with an entry point in {ENTRY_POINTS!r}; register_codec reaches "
                 "only its own process"
             ) from None
+        if key[1] >= layout.count:
+            raise ValueError(f"{signature.name!r} has no partition {key[1]}")
         partition = Partition(layout, key[1], self._kernels, None, state)
         self._partitions[key] = signature, partition
         return partition

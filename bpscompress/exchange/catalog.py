@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from .. import _limits
 from .._errors import ConfigError
-from .._log import counted, listed
+from .._log import counted, listed, log
 from .._settings import Settings
-from ..compression.partition import Partition, choose_kernels
+from ..compression.partition import Layout, Partition, State, choose_kernels
 from ..compression.spec import PLAIN, Spec, warn
+from .records import Held
 from .signature import SUM, Signature
 
 Form = tuple[np.dtype[Any], tuple[int, ...]]  # a tensor's type and shape
@@ -31,6 +33,9 @@ class Catalog:
         self._specs: dict[str, Spec] = {}
         self._plans: dict[str, Plan] = {}
         self._cautions: set[str] = set()
+        self._sizes: dict[str, int] = {}  # those that a front end knows beforehand
+        self._loaded: dict[str, tuple[Held, list[State]]] = {}  # until their first exchange
+        self._from_zero: str | None = None  # why a name without state may be a surprise
 
     def spec(self, name: str) -> Spec:
         return self._specs.get(name, PLAIN)
@@ -47,7 +52,7 @@ class Catalog:
         threshold = self._settings.min_compress_bytes
         return self.spec(name).applied_to(form[0], math.prod(form[1]), threshold)
 
-    def declare(self, name: str, spec: Spec, revise: bool) -> None:
+    def declare(self, name: str, spec: Spec, revise: bool, size: int | None) -> None:
         """With `revise`, a name that has not been exchanged yet may get another spec."""
         known = self.spec(name)
         if known not in (spec, PLAIN) and not (revise and name not in self._plans):
@@ -61,12 +66,15 @@ class Catalog:
         if spec != known:
             self._plans.pop(name, None)
         self._specs[name] = spec
+        if size:
+            self._sizes[name] = size
 
     def plan(self, name: str, form: Form, average: bool) -> Plan:
         old = self._plans.get(name)
         if old and old.made_for == (form, average):
             return old
         dtype, shape = form
+        _limits.check_size(name, shape, dtype.itemsize, self._settings.partition_bytes)
         signature = Signature(
             name,
             SUM,
@@ -92,8 +100,58 @@ class Catalog:
                 )
             for partition, before in zip(partitions, old.partitions, strict=stateful):
                 partition.state = before.state
+        elif name in self._loaded:
+            held, states = self._loaded[name]
+            if difference := held.difference(layout):
+                raise ConfigError(f"the checkpoint that was loaded does not fit: {difference}")
+            _install(partitions, states)
+            del self._loaded[name]
+        elif self._from_zero and (layout.spec.ef or layout.spec.mu is not None):
+            log.warning("%r starts with no residual or momentum: %s", name, self._from_zero)
+            self._from_zero = None
         plan = self._plans[name] = Plan((form, average), signature, partitions)
         return plan
+
+    def states(self) -> list[tuple[Held, list[State]]]:
+        """All that is remembered between rounds, by name."""
+        found = dict(self._loaded)
+        for name, plan in self._plans.items():
+            if (layout := plan.signature.layout).spec != PLAIN:
+                states = [partition.state for partition in plan.partitions]
+                found[name] = Held(layout, plan.signature.average), states
+        return [found[name] for name in sorted(found)]
+
+    def difference(self, held: Held) -> str | None:
+        """Why that state does not fit, as far as is known before the name's next exchange."""
+        saved = held.layout
+        if plan := self._plans.get(saved.name):
+            return held.difference(plan.signature.layout)
+        size = self._sizes.get(saved.name, saved.size)
+        spec = self._specs.get(saved.name, saved.spec)
+        spec = spec.applied_to(saved.dtype, size, self._settings.min_compress_bytes)
+        step = self._settings.partition_bytes
+        return held.difference(Layout(saved.name, spec, saved.dtype, size, step))
+
+    def restore(self, states: list[tuple[Held, list[State]]], folder: str) -> None:
+        """Replaces all state. Each must have passed `difference`."""
+        self._loaded = {held.layout.name: (held, each) for held, each in states}
+        self._from_zero = None
+        if self._settings.place.rank == 0:
+            self._from_zero = f"the checkpoint in {folder} does not have that name"
+        for name, plan in list(self._plans.items()):
+            if name in self._loaded:
+                held, each = self._loaded.pop(name)
+                form = plan.made_for[0]
+                _install(self.plan(name, form, held.average).partitions, each)
+            elif plan.signature.layout.spec != PLAIN:
+                del self._plans[name]
+
+    def resume(self, settings: Settings) -> None:
+        """Keeps the declarations alone, since the servers' share of the state has gone."""
+        if self.states():
+            self._from_zero = "none outlasts suspend(); use save_state() and load_state() around it"
+        self.kernels, self._settings = choose_kernels(settings.compute.kernels), settings
+        self._plans, self._loaded = {}, {}
 
     def describe(self, forms: Mapping[str, Form | None]) -> str:
         """Says how these tensors travel. A form of None is not known yet."""
@@ -117,3 +175,8 @@ class Catalog:
         if sizes_unknown:
             parts.append(f"no codec {small}")
         return "; ".join(parts)
+
+
+def _install(partitions: list[Partition], states: list[State]) -> None:
+    for partition, state in zip(partitions, states, strict=True):
+        partition.state = state

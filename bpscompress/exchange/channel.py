@@ -14,7 +14,7 @@ from .timeline import Marks
 class Channel:
     name: str
     line: deque[Operation] = field(default_factory=deque)
-    tally: Tally = field(default_factory=Tally)
+    counts: Tally | None = None  # from its first call that is counted
     tensor: int = 0
     servers: list[int] = field(default_factory=list)  # for each partition
     defined: dict[int, Signature] = field(default_factory=dict)  # what each server was last told
@@ -31,6 +31,11 @@ class Channel:
     @property
     def current(self) -> Operation:
         return self.line[0]
+
+    @property
+    def tally(self) -> Tally:
+        """Where the first call in line is counted, if it is."""
+        return self.counts if self.counts and self.line[0].counted else Tally()
 
     def push_header(self, index: int) -> bytes:
         flags, rate = 0, 0.0

@@ -4,13 +4,15 @@ import math
 import operator
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from threading import RLock
 from typing import Any, NoReturn
 
 import numpy as np
 
+from .. import _limits
 from .._errors import ConfigError, JobError
 from .._log import counted, log
 from .._settings import Settings
@@ -37,24 +39,41 @@ os.register_at_fork(after_in_child=_note_fork)
 
 class Job:
     def __init__(
-        self, settings: Settings, link: WorkerLink, on_failure: Callable[[], None]
+        self, settings: Settings, link: WorkerLink, on_failure: Callable[[str], None]
     ) -> None:
-        self.place = settings.place
         self.pid = _pid
-        self.failure_raised = False
+        self.resumes = self.loads = 0  # how often it was resumed, and loaded a checkpoint
+        self._on_failure = on_failure
+        self._lock = RLock()
+        self._catalog = Catalog(settings)
+        self._names: set[str] = set()
+        self._announced: set[Spec] = set()
+        self._counters: Counter[str] = Counter()
+        self._begin(settings, link)
+
+    def resume(self, settings: Settings, link: WorkerLink) -> None:
+        with self._lock:
+            self._catalog.resume(settings)
+            self.resumes += 1
+            self._begin(settings, link)
+
+    def _begin(self, settings: Settings, link: WorkerLink) -> None:
+        self.place = settings.place
+        self.suspended = self.failure_raised = False
+        # What front ends need in a checkpoint beside the state. It is the same on every worker.
+        self.notes: dict[str, dict[str, float]] = {}
         self._settings = settings
         self._servers = len(link.servers) if settings.cluster or self.place.size > 1 else 0
         self._trusted = bool(settings.secret) or not self._servers
-        self._lock = RLock()
-        self._catalog = Catalog(settings)
-        self._announced: set[Spec] = set()
-        self._counters: Counter[str] = Counter()
-        self.pipeline = Pipeline(link, settings, on_failure)
+        self._calls: Counter[str] = Counter()
+        self.pipeline = Pipeline(link, settings, self._on_failure)
 
     def check(self) -> None:
         """Raises if this process cannot exchange."""
         if _pid != self.pid:
             raise ConfigError("a forked process cannot exchange; only its parent is in the job")
+        if self.suspended:
+            raise ConfigError("this worker has suspended its job; call resume() first")
         if self.pipeline.failure is not None:
             self.failure_raised = True
             raise JobError(self.pipeline.failure)
@@ -72,10 +91,28 @@ class Job:
             self._counters[sequence] += 1
             return self._counters[sequence] - 1
 
-    def declare(self, name: str, spec: Spec, *, revise: bool = False) -> None:
+    def next_call(self, kind: str) -> int:
+        """As `next_number`, but from 0 again after `resume`, as for a worker that is new."""
+        with self._lock:
+            self._calls[kind] += 1
+            return self._calls[kind] - 1
+
+    def declare(
+        self, name: str, spec: Spec, *, revise: bool = False, size: int | None = None
+    ) -> None:
+        if not self.suspended:
+            self.check()
+        with self._lock:
+            self._catalog.declare(self._admit(name), spec, revise, size)
+
+    @contextmanager
+    def at_rest(self) -> Iterator[Catalog]:
+        """Inside, no exchange is under way on this worker, and no other thread starts a sum."""
         self.check()
         with self._lock:
-            self._catalog.declare(check_name(name), spec, revise)
+            for operation in self.pipeline.unfinished():
+                operation.outcome.wait()
+            yield self._catalog
 
     def announce(self, forms: Mapping[str, Form | None]) -> None:
         """Says in one line how these tensors travel, unless all of that has been said."""
@@ -108,7 +145,7 @@ class Job:
     ) -> Operation:
         """An operation to `submit`. The scales apply before the codec and after it."""
         self.check()
-        check_dtype(check_name(name), form[0])
+        check_dtype(self._admit(name), form[0])
         rate, priority = checked_rate(name, lr), _integer(name, "priority", priority)
         with self._lock:
             plan = self._catalog.plan(name, form, bool(average))
@@ -123,7 +160,8 @@ class Job:
         """An operation to `submit`."""
         self.check()
         dtype, shape = form
-        root = self.checked_root(check_name(name), root)
+        root = self.checked_root(self._admit(name), root)
+        _limits.check_size(name, shape, dtype.itemsize or 1, self._settings.partition_bytes)
         signature = self._signature(name, "broadcast", _plain_dtype(name, dtype), shape, root)
         nbytes = math.prod(shape) * dtype.itemsize
         return Broadcast(signature, nbytes, root == self.place.rank, priority)
@@ -148,6 +186,7 @@ class Job:
         signature = self._signature(name, "allgather", _plain_dtype(name, dtype), (-1, *rest))
         rows = self._gather_numbers(signature, len(array))
         row_bytes = math.prod(rest) * dtype.itemsize
+        _limits.check_size(name, [sum(rows), row_bytes], 1, self._settings.partition_bytes)
         own = np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)
         gathered = self._gather(signature, own, [count * row_bytes for count in rows])
         return gathered.view(dtype).reshape(sum(rows), *rest)
@@ -159,6 +198,7 @@ class Job:
         signature = self._signature(name, call, "object", ())
         data = objects.dumps(value, self._trusted) if self.place.rank in senders else b""
         lengths = self._gather_numbers(signature, len(data))
+        _limits.check_size(name, [sum(lengths)], 1, self._settings.partition_bytes)
         gathered = self._gather(signature, np.frombuffer(data, np.uint8), lengths)
         bounds = list(pairwise([0, *accumulate(lengths)]))
         return [
@@ -190,11 +230,22 @@ class Job:
             )
         return rank
 
+    def _admit(self, name: str) -> str:
+        if not isinstance(name, str) or name not in self._names:
+            _limits.check_name(name)
+            if len(self._names) >= _limits.NAMES:
+                raise ConfigError(
+                    f"{name}: the job has reached its limit of {_limits.NAMES:,} names; "
+                    "use the same names in every step"
+                )
+            self._names.add(name)
+        return name
+
     def _signature(
         self, name: str, call: str, dtype: str, shape: tuple[int, ...], root: int | None = None
     ) -> Signature:
         bytes_per_partition = self._settings.partition_bytes
-        return Signature(check_name(name), call, dtype, shape, bytes_per_partition, root=root)
+        return Signature(self._admit(name), call, dtype, shape, bytes_per_partition, root=root)
 
     def _gather(
         self, signature: Signature, own: Array, lengths: list[int], handed_in: bool = True
@@ -209,12 +260,6 @@ class Job:
         own = np.array([number], "<i8").view(np.uint8)
         gathered = self._gather(signature, own, [8] * self.place.size, handed_in=False)
         return [int(each) for each in gathered.view("<i8")]
-
-
-def check_name(name: Any) -> str:
-    if not isinstance(name, str) or not name:
-        raise ConfigError(f"a tensor's name must be a string that is not empty, not {name!r}")
-    return name
 
 
 def _integer(name: str, argument: str, value: Any) -> int:

@@ -8,15 +8,23 @@ import numpy as np
 
 from .._errors import Error
 from ..compression.partition import Array, Partition
+from ..transport.link import Bytes
 from . import wire
 from .outcome import Outcome
 from .reductions import server_divides
 from .signature import Signature
 
 
+def server_load(payload_bytes: int, spanned_bytes: int) -> int:
+    """The bytes that a server receives, and to a lesser degree those that it sums."""
+    return payload_bytes + spanned_bytes // 16
+
+
 class Operation(ABC):
     """`begin` runs once the name's earlier calls have ended. `encode` and `decode` may run on any
     thread, for several partitions at once."""
+
+    counted = True  # in the statistics
 
     def __init__(self, signature: Signature, count: int, priority: int = 0) -> None:
         self.signature, self.count, self.priority = signature, count, priority
@@ -49,6 +57,10 @@ class Operation(ABC):
         assert self._array is not None
         if self._copied:
             self._array[...] = self._flat.reshape(self._array.shape)
+
+    def load(self, index: int) -> int:
+        """What the partition means to the server that gets it for good."""
+        return server_load(self.push_size(index), self.cost(index))
 
     def _needs_copy(self) -> bool:
         return False
@@ -174,3 +186,33 @@ class Gather(Operation):
             start, share = self._starts[rank] + index * self._step, self._share(rank, index)
             self.gathered.data[start : start + share] = payload[:share]
             payload = payload[share:]
+
+
+class Transfer(Operation):
+    """Moves a checkpoint's bytes. The signature's call tells the server what to do with them."""
+
+    counted = False
+
+    def __init__(
+        self, signature: Signature, pushes: Sequence[Bytes], loads: Sequence[int], size: int
+    ) -> None:
+        """`size` is the bytes that it moves, all workers' together."""
+        super().__init__(signature, len(pushes))
+        self.size, self._pushes, self._loads = size, pushes, loads
+        self.results: list[Bytes] = [b""] * self.count
+        self.bind(np.empty(0, np.uint8))
+
+    def load(self, index: int) -> int:
+        return self._loads[index]
+
+    def push_size(self, index: int) -> int:
+        return len(self._pushes[index])
+
+    def cost(self, index: int) -> int:
+        return self.push_size(index)
+
+    def encode(self, index: int, payload: memoryview) -> None:
+        payload[:] = self._pushes[index]
+
+    def decode(self, index: int, payload: memoryview, flags: int) -> None:
+        self.results[index] = payload

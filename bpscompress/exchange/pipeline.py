@@ -10,12 +10,13 @@ from .._errors import ConfigError, Error, JobError
 from .._log import log
 from .._settings import Settings
 from ..compression.partition import Array
-from ..transport.link import Message, WorkerLink
+from ..transport.link import Message, PeerLost, WorkerLink
 from ..transport.placement import Placement, PlacementRequest
 from . import wire
 from .channel import Channel
 from .operations import Operation, Sum
 from .outbound import Outbound
+from .signature import WITH_LAYOUT
 from .stats import Tally
 from .tasks import Tasks
 from .timeline import Timeline
@@ -26,7 +27,7 @@ _GRACE_SECONDS = 2.0
 
 class Pipeline:
     def __init__(
-        self, link: WorkerLink, settings: Settings, on_failure: Callable[[], None]
+        self, link: WorkerLink, settings: Settings, on_failure: Callable[[str], None]
     ) -> None:
         self.failure: str | None = None
         self.receipt_bytes = 0
@@ -39,7 +40,9 @@ class Pipeline:
         self._busy: set[Channel] = set()
         self._requests: list[PlacementRequest] = []
         self._definitions: defaultdict[int, list[bytes]] = defaultdict(list)
-        self._leaving = self._said_goodbye = False
+        self._leaving = False
+        self._said_goodbye: float | None = None  # when
+        self._unanswered = set(range(len(link.servers)))  # the servers that have yet to reply to it
 
         self._lock = Lock()  # for these three and `failure`, so that no call is left unanswered
         self._unfinished: set[Operation] = set()
@@ -70,7 +73,12 @@ class Pipeline:
         self._tasks.post(bind)
 
     def tallies(self) -> dict[str, Tally]:
-        return {name: channel.tally for name, channel in self._channels.copy().items()}
+        channels = self._channels.copy().items()
+        return {name: channel.counts for name, channel in channels if channel.counts}
+
+    def unfinished(self) -> list[Operation]:
+        with self._lock:
+            return list(self._unfinished)
 
     def abort(self, reason: str) -> None:
         """Fails the whole job, with `reason` following this worker's name."""
@@ -91,15 +99,19 @@ class Pipeline:
         failure = None
         try:
             next_check = 0.0
-            while not self._said_goodbye or self._busy:
+            while self._unanswered or self._busy:
                 self._turn()
                 if (now := time.monotonic()) >= next_check:
                     next_check = now + 0.25
                     self._check_deadline(now)
                     if self._timeline:
                         self._timeline.write_if_due()
+            self._link.leave()
         except JobError as error:
-            failure = str(self._link.fail(str(error)))
+            cause = self._link.fail(str(error), isinstance(error, PeerLost))
+            # If this worker's leaving is what fails the job, its own exit status says more.
+            if isinstance(cause, PeerLost) or self._said_goodbye is None or self._busy:
+                failure = str(cause)
         except Exception as error:
             log.debug("the pipeline failed", exc_info=True)
             failure = str(self._link.fail(f"{self._link.label} failed: {error!r}"))
@@ -107,7 +119,7 @@ class Pipeline:
             # No kernel may still be writing to an array when its caller gets it back.
             self._tasks.stop()
             if failure is not None:
-                self._on_failure()
+                self._on_failure(failure)
             with self._lock:
                 self.failure = failure
             for operation in self._unfinished:
@@ -131,9 +143,9 @@ class Pipeline:
             server, definitions = self._definitions.popitem()
             self._outbound.send(server, b"".join(definitions))
         self._outbound.push_some()
-        if self._leaving and not self._said_goodbye and self._all_pushed():
+        if self._leaving and self._said_goodbye is None and self._all_pushed():
             # Said before the results are back, so that a server can tell a round that never ends.
-            self._said_goodbye = True
+            self._said_goodbye = time.monotonic()
             for server in range(len(self._link.servers)):
                 self._link.send(server, b"")
 
@@ -152,6 +164,8 @@ class Pipeline:
             channel = self._channels[name] = Channel(name)
         if not channel.line:
             channel.since = time.monotonic()
+        if operation.counted and channel.counts is None:
+            channel.counts = Tally()
         channel.line.append(operation)
         self._busy.add(channel)
         self._advance(channel)
@@ -162,11 +176,9 @@ class Pipeline:
             return
         operation = channel.current
         if operation.count > len(channel.servers):
-            # A server's load is the bytes that it receives, and to a lesser degree those it sums.
-            costs = [
-                operation.push_size(i) + operation.cost(i) // 16 for i in range(operation.count)
-            ]
-            self._requests.append(PlacementRequest(channel.name, costs, isinstance(operation, Sum)))
+            costs = [operation.load(index) for index in range(operation.count)]
+            recurring = operation.signature.call in WITH_LAYOUT
+            self._requests.append(PlacementRequest(channel.name, costs, recurring))
             channel.placing = True
         elif operation.ready:
             self._begin(channel, operation)
@@ -204,7 +216,12 @@ class Pipeline:
         self._outbound.add(channel)
 
     def _receive(self, message: Message) -> None:
+        if not message.data:
+            self._unanswered.discard(message.peer)
         for entry in wire.entries(message.data):
+            if entry.kind == wire.NOTE:
+                log.warning("%s", str(entry.body, errors="replace"))
+                continue
             if entry.kind == wire.RECEIPT:
                 self.receipt_bytes += wire.HEADER.size
                 self._outbound.acknowledge(message.peer)
@@ -252,3 +269,8 @@ class Pipeline:
                     f"{self._link.label} waited {timeout:g} s (BPSCOMPRESS_TIMEOUT) for "
                     f"{channel.name!r} in round {channel.turn}"
                 )
+        if self._unanswered and not self._busy and now - (self._said_goodbye or now) > timeout:
+            raise PeerLost(
+                f"{self._link.label} waited {timeout:g} s (BPSCOMPRESS_TIMEOUT) to take its leave "
+                f"of {self._link.servers[min(self._unanswered)]}"
+            )

@@ -26,7 +26,9 @@ class Server:
         self._aggregator = Aggregator(link.workers, kernels, link.read_rate)
         self._tasks = Tasks(settings.compute.threads, link.wake)
         self._outbox: defaultdict[int, list[Bytes]] = defaultdict(list)
-        self._next_reminder = _FIRST_REMINDER_SECONDS
+        self._first_reminder = min(_FIRST_REMINDER_SECONDS, settings.peer_timeout)
+        self._next_reminder = self._first_reminder
+        self._has_own_log = settings.cluster is not None and not settings.launcher
 
     def run(self) -> None:
         """Returns when all workers have left, and raises `JobError` if the job fails."""
@@ -42,7 +44,7 @@ class Server:
         except Exception as error:
             raise self._link.fail(f"{self._link.label} failed: {error!r}") from error
         except BaseException as error:
-            self._link.fail(f"{self._link.label} was stopped: {error!r}")
+            self._link.fail(f"{self._link.label} was stopped: {error!r}", lost=True)
             raise
         finally:
             self._tasks.stop()
@@ -53,6 +55,7 @@ class Server:
         complete: list[Round] = []
         for rank, data in messages:
             if not data:
+                self._link.send(rank, b"")
                 self._aggregator.leave(rank)
                 continue
             complete += self._aggregator.receive(rank, data, time.monotonic())
@@ -73,13 +76,12 @@ class Server:
                 self._outbox[rank].append(finished.times(rank, began, ended))
             else:
                 self._link.send(rank, finished.times(rank, began, ended))
-        for rank in range(len(self._link.workers)):
-            if rank == finished.signature.root:
-                self._outbox[rank].append(finished.header(0))
-            elif len(entry) < _SENT_ALONE:
-                self._outbox[rank].append(entry)
+        workers = len(self._link.workers)
+        for rank in range(workers):
+            if len(share := finished.share(entry, rank, workers)) < _SENT_ALONE:
+                self._outbox[rank].append(share)
             else:
-                self._link.send(rank, entry)
+                self._link.send(rank, share)
 
     def _flush(self) -> None:
         for rank, entries in self._outbox.items():
@@ -87,14 +89,18 @@ class Server:
         self._outbox.clear()
 
     def _check_deadline(self, now: float) -> None:
-        waited, for_what = self._aggregator.longest_wait(now)
+        waited, for_what, waiter = self._aggregator.longest_wait(now)
         if waited > self._timeout:
             raise JobError(f"waited {self._timeout:g} s (BPSCOMPRESS_TIMEOUT) for {for_what}")
-        if waited < _FIRST_REMINDER_SECONDS:
-            self._next_reminder = _FIRST_REMINDER_SECONDS
+        if waited < self._first_reminder:
+            self._next_reminder = self._first_reminder
         elif waited >= self._next_reminder:
             self._next_reminder = 2 * waited
-            log.warning("waited %.0f s so far for %s", waited, for_what)
+            note = f"waited {waited:.0f} s so far for {for_what}"
+            log.warning("%s", note)
+            if self._has_own_log:  # people read the workers' logs first
+                text = note.encode(errors="backslashreplace")
+                self._link.send(waiter, wire.header(wire.NOTE, len(text)) + text)
 
 
 def _timed(work: Callable[[], memoryview]) -> tuple[memoryview, float, float]:

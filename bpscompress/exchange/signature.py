@@ -7,11 +7,19 @@ from functools import cached_property
 
 import numpy as np
 
+from .. import _limits
 from ..compression.parse import parse_spec
 from ..compression.partition import Layout
 from ..compression.spec import PLAIN
 
 SUM = "push_pull"
+# A checkpoint's calls. These move the workers' state to rank 0 and back,
+COLLECT, DEAL = "save_state for workers", "load_state for workers"
+# and these the servers'.
+SAVE, LOAD = "save_state", "load_state"
+WITH_LAYOUT = (SUM, SAVE, LOAD)
+
+_SUMMED_TYPES = {np.dtype(code).name for code in "efdbhiqBHIQ"}
 
 # Where elements travel as they are, the cuts change no result. Pieces of this size stay in the
 # cache while they are copied, and their results start back sooner.
@@ -47,12 +55,34 @@ class Signature:
 
     @classmethod
     def decode(cls, data: bytes) -> "Signature":
-        name, call, dtype, shape, *rest = json.loads(data)
-        return cls(name, call, dtype, tuple(shape), *rest)
+        """Raises `ValueError` for what no worker sends."""
+        try:
+            values = json.loads(data)
+        except RecursionError:
+            values = None
+        match values:
+            case [
+                str(name), str(call), str(dtype), list(shape), int(step), int(least), str(spec),
+                bool(average), None | int() as root,
+            ] if all(type(length) is int for length in shape):  # fmt: skip
+                signature = cls(name, call, dtype, tuple(shape), step, least, spec, average, root)
+                signature.check()
+                return signature
+        raise ValueError("that is no signature")
+
+    def check(self) -> None:
+        _limits.check_name(self.name)
+        if not 0 < self.partition_bytes <= _limits.PARTITION_BYTES or len(self.shape) > 64:
+            raise ValueError("no tensor has that shape")
+        if self.call in WITH_LAYOUT:
+            if self.dtype not in _SUMMED_TYPES or min(self.shape, default=0) < 0:
+                raise ValueError("no such tensor can be summed")
+            itemsize = np.dtype(self.dtype).itemsize
+            _limits.check_size(self.name, self.shape, itemsize, self.partition_bytes)
 
     @cached_property
     def layout(self) -> Layout:
-        """For a sum."""
+        """For a call in `WITH_LAYOUT`."""
         dtype, size = np.dtype(self.dtype), math.prod(self.shape)
         spec = parse_spec(self.name, self.spec).applied_to(dtype, size, self.min_compress_bytes)
         step = self.partition_bytes

@@ -9,7 +9,7 @@ import numpy as np
 from .._errors import PayloadError
 
 # Kinds of entry.
-DEFINE, PUSH, RESULT, RECEIPT, TIMES = 1, 2, 3, 4, 5
+DEFINE, PUSH, RESULT, RECEIPT, TIMES, NOTE = 1, 2, 3, 4, 5, 6
 # Flags of a push, the first two from rank 0 alone; and of a result.
 RATE_HERE, RATE_IN_FILE, TRACED = 1, 2, 4
 OVERFLOW = 1

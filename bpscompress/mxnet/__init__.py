@@ -9,16 +9,18 @@ from .._api import (
     cross_rank,
     cross_size,
     declare,
+    load_state,
     local_rank,
     local_size,
     push_pull,
     push_pull_async,
     rank,
+    save_state,
     size,
     stats,
 )
 from .._errors import ConfigError, Error, JobError, PayloadError
-from .._lifecycle import is_initialized, shutdown
+from .._lifecycle import is_initialized, resume, shutdown
 from ._compression import Compression
 from ._functions import (
     allgather,
@@ -30,6 +32,7 @@ from ._functions import (
     byteps_declare_tensor,
     byteps_push_pull,
     init,
+    suspend,
 )
 from ._optimizer import DistributedOptimizer
 from ._trainer import DistributedTrainer
@@ -58,14 +61,18 @@ __all__ = [
     "declare",
     "init",
     "is_initialized",
+    "load_state",
     "local_rank",
     "local_size",
     "push_pull",
     "push_pull_async",
     "rank",
+    "resume",
+    "save_state",
     "shutdown",
     "size",
     "stats",
+    "suspend",
 ]
 
 

@@ -190,8 +190,8 @@ def _settle_before_fork() -> None:
             time.sleep(0.001)
 
 
-def _forget_failures() -> None:
-    """A failure marks many arrays, and MXNet's exit handler would print it once more."""
+def forget_failures() -> None:
+    """A failure marks many arrays, and a later read or MXNet's exit would raise it again."""
     with suppress(JobError):
         mx.nd.waitall()
 
@@ -199,5 +199,5 @@ def _forget_failures() -> None:
 for _kind in (Error, JobError):
     mx.base.error_types[f"bpscompress.{_kind.__name__}"] = partial(_raised_by_a_read, _kind)
 os.register_at_fork(before=_settle_before_fork)
-atexit.register(_forget_failures)
+atexit.register(forget_failures)
 leave_first_at_exit()

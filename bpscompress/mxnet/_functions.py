@@ -7,6 +7,7 @@ from .. import _api
 from .._errors import ConfigError
 from .._lifecycle import current
 from .._lifecycle import init as core_init
+from .._lifecycle import suspend as core_suspend
 from .._log import listed
 from . import _engine, _replicas
 from ._engine import NDArray
@@ -19,6 +20,14 @@ _UNNAMED = 64
 def init(lazy: bool = True, *, backend: str | None = None) -> None:
     """Joins the job. BytePS's `lazy` makes no difference."""
     core_init(lazy if isinstance(lazy, str) else backend)
+
+
+def suspend() -> None:
+    """Leaves the job as `shutdown` does, but keeps declarations and trainers for `resume`."""
+    try:
+        core_suspend()
+    finally:
+        _engine.forget_failures()
 
 
 def byteps_declare_tensor(name: str, **attributes: Any) -> None:
@@ -128,7 +137,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
 
 
 def _named(name: str | None, call: str) -> str:
-    return f"{call}({current().next_number(call) % _UNNAMED})" if name is None else name
+    return f"{call}({current().next_call(call) % _UNNAMED})" if name is None else name
 
 
 def _copy(name: str, tensor: NDArray) -> NDArray:

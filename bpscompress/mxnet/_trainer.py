@@ -1,5 +1,6 @@
 """The Gluon trainer."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,18 +70,15 @@ class DistributedTrainer(mx.gluon.Trainer):
         specs = [self._read_spec(index) for index in trained]  # before a number is used up
         self._label, self._names, self._value_names = self._choose_names(prefix)
         for index, spec in zip(trained, specs, strict=True):
-            job.declare(self._names[index], spec)
+            shape = self._params[index].shape or [0]
+            job.declare(self._names[index], spec, size=math.prod(max(n, 0) for n in shape))
 
         self._specs: dict[int, Spec] = {}  # fixed at each parameter's first exchange
         self._moved: dict[int, float] = {}  # the momenta that went in front of the codec
         self._momentum = _momentum.sgd_momentum(self._optimizer)
         self._updaters = [_momentum.Updater(self._optimizer, self._moved) for _ in self._contexts]
-        # Residuals and momenta need one unit, whether step() or allreduce_grads() feeds them, and
-        # the latter does not know the batch size. The exchange carries `_unit` times the mean
-        # gradient. Like all that touches a result, these are the same on every worker.
-        self._first_batch: float | None = None
-        self._unit = 1.0
-        self._momentums_batch = 0.0  # the batch sizes behind the momentum, weighted as it is
+        self._resumes, self._loads = job.resumes, 0  # those of the job that it has seen
+        self._states_loaded = False
         self._awaiting_update: list[int] | None = None  # what allreduce_grads() found fresh
         self._warned: set[str] = set()
 
@@ -92,24 +90,27 @@ class DistributedTrainer(mx.gluon.Trainer):
             return
         self._forget_exchange()
         self._init_params()
+        units = self._units()
         indices = self._fresh_anywhere() if ignore_stale_grad else self._all_fresh()
         halves = any(np.dtype(param.dtype) == np.float16 for param in self._params)
-        mean_batch = self._mean_batch(batch) if halves or self._first_batch is None else batch
-        self._first_batch = self._first_batch or mean_batch
+        mean_batch = self._mean_batch(batch) if halves or "first_batch" not in units else batch
+        units.setdefault("first_batch", mean_batch)
         self._adopt(indices)
         # A mean gradient may be too small for float16, and a momentum too large. So there the
         # result keeps the range that backward gave it, and the optimizer does the dividing.
         magnify = mean_batch * (1 - self._largest_mu()) if halves else 1.0
-        self._exchange(indices, self._unit / batch, magnify / self._unit)
+        self._exchange(indices, units["unit"] / batch, magnify / units["unit"])
         self._apply(self._scale / magnify, 1.0, ignore_stale_grad)
 
     def _allreduce_grads(self) -> None:
         """Leaves the workers' average in each gradient, for `update` to divide and apply."""
+        if self._resumes != self._job.resumes:
+            self._init_params()
         fresh = self._fresh_anywhere()
         if not fresh and self._awaiting_update:
             return
         self._forget_exchange()
-        weight = self._unit / (self._first_batch or 1)
+        weight = self._units()["unit"] / self._units().get("first_batch", 1)
         # With no backward pass behind them, the gradients were written by hand.
         indices = fresh or self._trained()
         self._adopt(indices)
@@ -127,14 +128,14 @@ class DistributedTrainer(mx.gluon.Trainer):
                 "replicas drift apart; call step()"
             )
         else:
-            batch = self._mean_batch(batch)
-            if self._first_batch is None:
-                self._first_batch = self._unit = batch
+            batch, units = self._mean_batch(batch), self._units()
+            if "first_batch" not in units:
+                units["first_batch"] = units["unit"] = batch
             # The momentum went in before this batch's size was known. Divided by a short batch,
             # it would make a huge step, so it is divided by the sizes that it stands for.
-            mu, past = self._largest_mu(), self._momentums_batch or self._first_batch
-            self._momentums_batch = batch + mu * (past - batch)
-            correction = batch / (batch + mu * (self._momentums_batch - batch))
+            mu, past = self._largest_mu(), units.get("momentums_batch", units["first_batch"])
+            units["momentums_batch"] = batch + mu * (past - batch)
+            correction = batch / (batch + mu * (units["momentums_batch"] - batch))
             self._mark(self._awaiting_update, True)
             self._awaiting_update = None
         self._apply(self._scale / batch, correction, ignore_stale_grad)
@@ -147,15 +148,31 @@ class DistributedTrainer(mx.gluon.Trainer):
     def load_states(self, fname: str) -> None:
         with self._without_broadcast():
             super().load_states(fname)
-        specs = [self._specs.get(index) or self._read_spec(index) for index in self._trained()]
-        if any(spec.ef or spec.mu is not None for spec in specs):
+        self._states_loaded = True
+
+    def _units(self) -> dict[str, float]:
+        """Residuals and momenta need one unit, whether step() or allreduce_grads() feeds them, and
+        the latter does not know the batch size. The exchange carries `unit` times the mean
+        gradient. `momentums_batch` is the batch sizes behind the momentum, weighted as it is."""
+        return self._job.notes.setdefault(self._label, {"unit": 1.0})
+
+    def _check_loaded_together(self) -> None:
+        """Only the next exchange can tell, since `load_state` may follow `load_states`."""
+        alone = self._states_loaded and self._loads == self._job.loads
+        self._states_loaded, self._loads = False, self._job.loads
+        if alone and any(spec.ef or spec.mu is not None for spec in self._specs.values()):
             self._warn_once(
                 "saved trainer states hold neither residuals nor the momentum in front of the "
-                "codec; in a new job those start from zero"
+                "codec, so in a new job those start from zero; call bps.save_state() and "
+                "bps.load_state() too"
             )
 
     def _init_params(self) -> None:
         """Broadcasts the parameters that any worker has initialised since the last call."""
+        if self._resumes != self._job.resumes:  # some workers may be new
+            self._job.checked_root("DistributedTrainer", self.root_rank)
+            self._resumes, self._awaiting_update = self._job.resumes, None
+            self._params_to_init: list[Parameter] = list(self._params)
         if not self._params_to_init:
             return
         waiting = set(self._params_to_init)
@@ -173,7 +190,7 @@ class DistributedTrainer(mx.gluon.Trainer):
                 )
         ready = _replicas.catch_up(named, [shapes for *_, shapes in everyone])
         _replicas.broadcast_values(self._job, ready, self.root_rank)
-        self._params_to_init: list[Parameter] = [p for p in named.values() if p._deferred_init]
+        self._params_to_init = [p for p in named.values() if p._deferred_init]
 
     def _apply(self, rescale: float, correction: float, ignore_stale_grad: bool) -> None:
         self._optimizer.rescale_grad = rescale
@@ -197,6 +214,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         """Leaves `after` times the workers' mean of `before` times the gradient."""
         job = self._job
         job.check()
+        self._check_loaded_together()
         grads = [self._params[index].list_grad() for index in indices]
         names = [self._names[index] for index in indices]
         forms = [_engine.form_of(name, each[0]) for name, each in zip(names, grads, strict=True)]

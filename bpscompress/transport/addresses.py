@@ -11,6 +11,8 @@ from .._errors import ConfigError
 from .._log import listed, log
 from .._settings import Settings
 
+SHORT_SECRET = 12
+
 _SIOCGIFADDR = 0x8915
 
 
@@ -73,9 +75,13 @@ def is_loopback(address: str) -> bool:
 
 
 def warn_if_open(address: str, settings: Settings) -> None:
-    if not settings.secret and not is_loopback(address):
+    if is_loopback(address):
+        return
+    if not settings.secret:
         log.warning(
             "anyone who can reach %s can join or stop this job. "
             "Set the same BPSCOMPRESS_SECRET on every host to prevent that",
             address,
         )
+    elif len(settings.secret) < SHORT_SECRET:
+        log.warning("BPSCOMPRESS_SECRET is short enough to guess; use a long phrase")

@@ -4,8 +4,8 @@ import json
 import struct
 from typing import Any
 
-VERSION = 1
-MAX_BYTES = 64 << 20
+VERSION = 2
+REASON_LENGTH = 20_000  # a longer cause of failure is cut short
 
 _HEADER = struct.Struct("<4sH")
 _MAGIC = b"BPSC"

@@ -13,9 +13,15 @@ from .placement import Placement, PlacementRequest
 Bytes = bytes | memoryview
 
 
+class PeerLost(JobError):
+    """The job failed because a process died or fell silent, not for anything that it said."""
+
+
 class Message(NamedTuple):
     peer: int  # a server's index, or a worker's rank
-    data: memoryview  # from a worker, no data says that it will push no more
+    data: (
+        memoryview  # with none, a worker says that it will push no more, and a server that it heard
+    )
 
 
 class WorkerLink(Protocol):
@@ -35,8 +41,11 @@ class WorkerLink(Protocol):
     def wake(self) -> None:
         """Makes the current or the next `poll` return."""
 
-    def fail(self, reason: str) -> JobError:
+    def fail(self, reason: str, lost: bool = False) -> JobError:
         """Fails the job. Returns its first cause, which may be another."""
+
+    def leave(self) -> None:
+        """Returns once the job knows that this worker has finished."""
 
     def close(self) -> None: ...
 
@@ -54,6 +63,6 @@ class ServerLink(Protocol):
 
     def wake(self) -> None: ...
 
-    def fail(self, reason: str) -> JobError: ...
+    def fail(self, reason: str, lost: bool = False) -> JobError: ...
 
     def close(self) -> None: ...

@@ -6,7 +6,7 @@ from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 from .._errors import JobError
-from .link import Bytes, Message
+from .link import Bytes, Message, PeerLost
 from .placement import Placement, PlacementRequest, Placer
 
 Event = TypeVar("Event")
@@ -30,9 +30,9 @@ class _End(Generic[Event]):
     def wake(self) -> None:
         self.inbox.put(None)
 
-    def fail(self, reason: str) -> JobError:
+    def fail(self, reason: str, lost: bool = False) -> JobError:
         self._failures.append(reason)
-        return JobError(self._failures[0])
+        return (PeerLost if lost else JobError)(self._failures[0])
 
 
 class LocalWorkerLink(_End[Message | Placement]):
@@ -53,6 +53,9 @@ class LocalWorkerLink(_End[Message | Placement]):
 
     def send(self, server: int, data: Bytes) -> None:
         self.server.inbox.put(Message(0, memoryview(data)))
+
+    def leave(self) -> None:
+        """There is no scheduler to tell."""
 
     def close(self) -> None:
         self.server.stopped = True

@@ -4,6 +4,8 @@ import math
 import os
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from socket import gethostname
 from typing import Any
@@ -16,10 +18,14 @@ from .._settings import Cluster, Settings
 from .._version import __version__
 from . import addresses, control, sockets
 from .control import Control
-from .membership import Applicant
+from .knock import knock, secret_problem
+from .link import PeerLost
+from .membership import Applicant, silent
 from .scheduler import REMINDER_SECONDS, never_joined
 
 _VERDICT_SECONDS = 3.0
+# A launcher holds the scheduler's port while the scheduler is still starting.
+_STARTING_SECONDS = 3.0
 _REFUSED = {zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.EVENT_HANDSHAKE_FAILED_AUTH}
 
 
@@ -28,21 +34,24 @@ class _TryAgain(Exception):
 
 
 class Member:
-    def __init__(self, settings: Settings, cluster: Cluster, endpoint: str | None = None) -> None:
-        """`endpoint` stands in for the cluster's address."""
-        self.sockets = sockets.Sockets(settings)
-        self.failure: str | None = None
-        self._settings, self._cluster, self._endpoint = settings, cluster, endpoint
+    def __init__(
+        self, settings: Settings, cluster: Cluster, watch: Callable[[], None] = lambda: None
+    ) -> None:
+        """`watch` runs while this waits to join, and raises if the wait is in vain."""
+        self.sockets = sockets.Sockets(settings, cluster.servers or cluster.workers)
+        self.failure: JobError | None = None
+        self.address = "127.0.0.1"  # of this host, on the way to the scheduler
+        self._settings, self._cluster, self._watch = settings, cluster, watch
+        self._endpoint = addresses.rendezvous(cluster.label) if cluster.label else None
         self._scheduler = f"the scheduler at {cluster}"
         self._absence = f"{self._scheduler} (DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT)"
-        if endpoint:
-            self._scheduler = self._absence = "the scheduler inside worker 0"
+        if cluster.label:
+            self._scheduler = self._absence = "the scheduler of worker 0"
         self._missing: str | None = None
         self._answered = False
         self._deadline = time.monotonic() + settings.timeout
         self._next_reminder = time.monotonic() + REMINDER_SECONDS
-        self._refused_since: float | None = None
-        self.address = "127.0.0.1"  # of this host, on the way to the scheduler
+        self._hang_ups = self._refusals = 0
 
     def locate(self) -> None:
         """Finds the scheduler's address. A name may appear only once its host is up."""
@@ -60,23 +69,17 @@ class Member:
     def join(self, role: str, **details: Any) -> Control:
         """Returns the scheduler's `start` message, once everybody has joined."""
         self.locate()
-        assert self._endpoint is not None
         host = gethostname() if addresses.is_loopback(self.address) else self.address
-        cluster = self._cluster
-        applicant = Applicant(
-            role, __version__, host, os.getpid(), cluster.machines, cluster.servers, **details
-        )
-        if role == "server" and self._settings.job_folder:
-            self._next_reminder = math.inf  # under a launcher, the workers' word is enough
-        while True:
-            self._socket, self._monitor = self.sockets.connection(self._endpoint, data=False)
-            self._connected = False
-            self.send({"type": "join", "applicant": asdict(applicant)})
-            try:
-                return self._await_start()
-            except _TryAgain:
-                self.sockets.drop(self._socket, self._monitor)
-                time.sleep(0.1)
+        counts = self._cluster.machines, self._cluster.servers, self._cluster.workers
+        applicant = Applicant(role, __version__, host, os.getpid(), *counts, **details)
+        if role == "server" and self._settings.launcher:
+            self._next_reminder = math.inf  # the workers' word is enough
+        return self._ask({"type": "join", "applicant": asdict(applicant)}, "start")
+
+    def inquire(self) -> Control:
+        """How the job stands, without joining it."""
+        self.locate()
+        return self._ask({"type": "inquire"}, "status")
 
     def send(self, message: Control) -> None:
         sockets.send(self._socket, control.encode(message))
@@ -91,7 +94,7 @@ class Member:
         for frames in sockets.receive(self._socket, most=sys.maxsize):
             message = control.decode(frames[0].bytes) or {"type": "foreign", "version": "unknown"}
             if message["type"] == "abort":
-                raise self._failed(message["reason"])
+                raise self._failed(message["reason"], message.get("lost", False))
             if message["type"] == "foreign":
                 raise self._failed(
                     f"{self._scheduler} speaks protocol version {message['version']}, and this "
@@ -102,65 +105,101 @@ class Member:
             self._answered = True
             messages.append(message)
         if not any(message["type"] == "stop" for message in messages):
-            self._judge(seen)
+            for event in seen:
+                self._judge(event)
         return messages
 
-    def fail(self, reason: str) -> JobError:
+    def fail(self, reason: str, lost: bool = False) -> JobError:
         """Reports to the scheduler and waits a moment for its word, which names the first cause:
         a peer that closes its sockets on hearing of a failure must not be blamed for it."""
         if self.failure is None and self._answered:
-            self.send({"type": "fail", "reason": reason})
-            self._await("abort")
-        return self._failed(reason)
+            self.send({"type": "fail", "reason": reason[: control.REASON_LENGTH], "lost": lost})
+            with suppress(JobError):  # kept in `failure`
+                self._await("abort", _VERDICT_SECONDS)
+        return self._failed(reason, lost)
 
     def leave(self) -> None:
         self.send({"type": "leave"})
-        self._await("stop")
+        if not self._await("stop", self._settings.peer_timeout + _VERDICT_SECONDS):
+            raise self._scheduler_lost()
 
-    def _await(self, kind: str) -> None:
-        deadline = time.monotonic() + _VERDICT_SECONDS
-        both: dict[Any, int] = {self._socket: zmq.POLLIN, self._monitor: zmq.POLLIN}
-        try:
-            while (left := deadline - time.monotonic()) > 0:
-                zmq.select(list(both), [], [], left)
-                if any(message["type"] == kind for message in self.read(both)):
-                    return
-        except JobError:
-            pass  # kept in `failure`
+    def _ask(self, question: Control, answer: str) -> Control:
+        assert self._endpoint is not None
+        while True:
+            self._socket, self._monitor = self.sockets.connection(self._endpoint, data=False)
+            self._connected = False
+            self._accepted_at: float | None = None
+            self.send(question)
+            try:
+                return self._await_answer(answer)
+            except _TryAgain:
+                self.sockets.drop(self._socket, self._monitor)
+                self._keep_waiting(", which still serves an earlier job")
+                time.sleep(0.1)
 
-    def _await_start(self) -> Control:
+    def _await_answer(self, kind: str) -> Control:
         while True:
             for message in self.read(self.sockets.wait(0.25)):
-                if message["type"] == "start":
+                if message["type"] == kind:
                     return message
-                self._missing = message.get("missing")
-            self._keep_waiting()
+                if self._missing != message.get("missing"):
+                    self._missing = message.get("missing")
+                    log.debug("joined, and ahead of %s", self._missing)
+            self._check_for_silence(_STARTING_SECONDS)
+            self._keep_waiting(", which hangs up" if self._hang_ups else "")
 
-    def _judge(self, seen: set[int]) -> None:
-        now = time.monotonic()
-        if zmq.EVENT_HANDSHAKE_SUCCEEDED in seen:
-            self._connected, self._refused_since = True, None
-        if not self._connected:
-            if zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL in seen and self._refused_since is None:
-                self._refused_since = now
-            # A wrong key looks like a proxy with nothing behind it yet, so it gets some time.
-            patience = self._settings.peer_timeout
-            if seen & _REFUSED or (seen and now - (self._refused_since or now) > patience):
-                raise self._failed(
-                    f"{self._absence} refuses this process. "
-                    "Is BPSCOMPRESS_SECRET the same on all hosts?"
-                )
-        elif zmq.EVENT_DISCONNECTED in seen:
-            if not self._answered:
+    def _await(self, kind: str, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        both: dict[Any, int] = {self._socket: zmq.POLLIN, self._monitor: zmq.POLLIN}
+        while True:
+            left = deadline - time.monotonic()
+            zmq.select(list(both), [], [], max(left, 0))
+            if any(message["type"] == kind for message in self.read(both)):
+                return True
+            if left <= 0:
+                return False
+
+    def _judge(self, event: int) -> None:
+        if event == zmq.EVENT_CONNECTED:
+            self._accepted_at = time.monotonic()
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._connected, self._hang_ups, self._refusals = True, 0, 0
+        elif event != zmq.EVENT_DISCONNECTED:
+            if not self._connected:
+                self._ask_why(final=event in _REFUSED)
+        elif self._answered:
+            raise self._scheduler_lost()
+        else:
+            self._check_for_silence(0)
+            self._accepted_at = None
+            if self._connected:
                 raise _TryAgain
+
+    def _ask_why(self, final: bool) -> None:
+        """A wrong key looks like a scheduler that is closing, or a proxy with none behind it."""
+        assert self._endpoint is not None
+        self._hang_ups += 1
+        why = "it is no scheduler"
+        with suppress(OSError):
+            if (listener := knock(self._endpoint, 1)) != "something else":
+                self._refusals += 1
+                why = secret_problem(listener, bool(self._settings.secret))
+                why += ". Set the same one on all hosts"
+        if final or self._refusals >= 3:
+            raise self._failed(f"{self._absence} refuses this process: {why}")
+
+    def _check_for_silence(self, grace: float) -> None:
+        patience = self._settings.peer_timeout
+        since = None if self._answered else self._accepted_at
+        if since is not None and time.monotonic() - since > patience + grace:
             raise self._failed(
-                f"{self._scheduler} died, or has been silent for "
-                f"{self._settings.peer_timeout:g} s (BPSCOMPRESS_PEER_TIMEOUT)"
+                f"{self._absence} has been silent for {patience:g} s (BPSCOMPRESS_PEER_TIMEOUT). "
+                "It is frozen, or another program has its port",
+                lost=True,
             )
 
-    def _keep_waiting(self, detail: str = "") -> None:
-        if self._refused_since is not None:
-            detail = ", which hangs up (is BPSCOMPRESS_SECRET the same on all hosts?)"
+    def _keep_waiting(self, detail: str) -> None:
+        self._watch()
         now, timeout = time.monotonic(), self._settings.timeout
         if now > self._deadline and self._missing:
             raise self.fail(never_joined(self._missing, timeout))
@@ -173,6 +212,9 @@ class Member:
             whom = f"{self._missing} to join" if self._missing else self._absence + detail
             log.warning("waiting for %s", whom)
 
-    def _failed(self, reason: str) -> JobError:
-        self.failure = self.failure or reason
-        return JobError(self.failure)
+    def _scheduler_lost(self) -> JobError:
+        return self._failed(silent(self._scheduler, self._settings.peer_timeout), lost=True)
+
+    def _failed(self, reason: str, lost: bool = False) -> JobError:
+        self.failure = self.failure or (PeerLost if lost else JobError)(reason)
+        return type(self.failure)(*self.failure.args)

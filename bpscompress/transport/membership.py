@@ -5,14 +5,17 @@ joining --all have joined--> running --all workers have left--> finished
 """
 
 import secrets
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, fields
 from typing import Any
 
+from .. import _limits
 from .._log import counted, listed
+from .._settings import Cluster
 from .._version import __version__
 from . import control
 from .control import Control
-from .placement import PlacementRequest, Placer
+from .placement import Placer, read_request
 
 Outbox = list[tuple[bytes, Control]]
 
@@ -25,9 +28,11 @@ class Applicant:
     release: str
     host: str
     pid: int
-    machines: int
+    machines: int  # these three are those of its `Cluster`
     servers: int
+    workers: int = 0
     rank: int = 0
+    local_rank: int = 0
     local_size: int = 1
     endpoint: str = ""  # a server's
     rate_file: Any = None  # rank 0's
@@ -36,76 +41,99 @@ class Applicant:
     def whereabouts(self) -> str:
         return f"({self.host}, pid {self.pid})"
 
+    @property
+    def size(self) -> int:
+        return self.workers or self.machines * self.local_size
+
+
+def silent(who: str, seconds: float) -> str:
+    return f"{who} died, or has been silent for {seconds:g} s (BPSCOMPRESS_PEER_TIMEOUT)"
+
 
 class Membership:
-    def __init__(self, machines: int, servers: int, peer_timeout: float) -> None:
-        self._machines, self._server_count, self._peer_timeout = machines, servers, peer_timeout
+    def __init__(self, cluster: Cluster, peer_timeout: float) -> None:
+        self._cluster, self._peer_timeout = cluster, peer_timeout
         self._workers: dict[int, Applicant] = {}
         self._servers: list[Applicant] = []
+        self._server_count = cluster.servers  # or else one for each host's first worker
         self._left: set[int] = set()
-        self._placer = Placer(servers)
+        self._abort: Control | None = None
         self.members: dict[bytes, tuple[str, Applicant]] = {}  # those still here, with their labels
         self.running = False
         self.finished = False
-        self.failure: str | None = None
+
+    @property
+    def failure(self) -> str | None:
+        return self._abort["reason"] if self._abort else None
+
+    @property
+    def rate_file(self) -> Any:
+        return self._workers[0].rate_file if self.running else None
 
     def receive(self, peer: bytes, message: Control) -> Outbox:
-        if self.failure is not None:
-            return [(peer, {"type": "abort", "reason": self.failure})]
         if peer not in self.members:
             return self._admit(peer, message)
+        if self._abort:
+            return [(peer, self._abort)]
         label, member = self.members[peer]
         try:
             match message["type"]:
                 case "fail":
-                    return self.fail(str(message["reason"]))
+                    reason = str(message["reason"])[: control.REASON_LENGTH]
+                    return self.fail(reason, bool(message.get("lost")))
                 case "place" if self.running:
-                    requests = [PlacementRequest(*fields) for fields in message["requests"]]
+                    requests = [read_request(fields) for fields in message["requests"]]
                     placements = [self._placer.place(request) for request in requests]
                     return [(peer, {"type": "placed", "placements": placements})]
                 case "leave" if self.running and member.role == "worker":
                     return self._leave(peer, member.rank)
-        except (KeyError, TypeError):
+        except OverflowError as error:
+            return self.fail(f"{label} asked for {error}")
+        except (KeyError, TypeError, ValueError):
             pass
         return self.fail(f"{label} sent the scheduler a message that makes no sense")
 
     def lose(self, peer: bytes) -> Outbox:
-        if peer not in self.members or self.finished:
+        if peer not in self.members:
             return []
-        return self.fail(
-            f"{self.members.pop(peer)[0]} died, or has been silent for "
-            f"{self._peer_timeout:g} s (BPSCOMPRESS_PEER_TIMEOUT)"
-        )
+        return self.fail(silent(self.members.pop(peer)[0], self._peer_timeout), lost=True)
 
-    def fail(self, reason: str) -> Outbox:
+    def fail(self, reason: str, lost: bool = False) -> Outbox:
         """The first cause stands, and everybody hears the same one."""
-        if self.failure is not None:
+        if self._abort or self.finished:
             return []
-        self.failure = reason
-        return self.to_all({"type": "abort", "reason": reason})
+        self._abort = {"type": "abort", "reason": reason, "lost": lost}
+        return self.to_all(self._abort)
 
     def to_all(self, message: Control) -> Outbox:
         return [(peer, message) for peer in self.members]
 
     def missing(self) -> str:
-        local_size = next((worker.local_size for worker in self._workers.values()), None)
+        size = next((worker.size for worker in self._workers.values()), self._cluster.workers)
         parts = []
-        if local_size is None:
-            parts.append(f"the workers of {counted(self._machines, 'machine')} (DMLC_NUM_WORKER)")
-        elif ranks := [r for r in range(self._machines * local_size) if r not in self._workers]:
+        if not size:
+            machines = counted(self._cluster.machines, "machine")
+            parts.append(f"the workers of {machines} (DMLC_NUM_WORKER)")
+        elif len(self._workers) < size:
+            ranks = [rank for rank in range(size) if rank not in self._workers]
             parts.append(f"worker{'s' * (len(ranks) > 1)} {listed(ranks)}")
-        if absent := self._server_count - len(self._servers):
-            parts.append(f"{absent} of {counted(self._server_count, 'server')} (DMLC_NUM_SERVER)")
+        if (absent := self._server_count - len(self._servers)) > 0:
+            source = "one on each host" if self._cluster.workers else "DMLC_NUM_SERVER"
+            parts.append(f"{absent} of {counted(self._server_count, 'server')} ({source})")
         return " and ".join(parts)
 
     def _admit(self, peer: bytes, message: Control) -> Outbox:
         if message["type"] == "foreign":
             reason = f"the scheduler speaks protocol version {control.VERSION}"
             return [(peer, {"type": "abort", "reason": reason})]
+        if message["type"] == "inquire":
+            return [(peer, self._status())]
         if message["type"] != "join" or (applicant := _read_applicant(message)) is None:
             return []
-        if self.finished or (applicant.role == "worker" and applicant.rank in self._left):
-            return [(peer, {"type": "later"})]  # an init() after shutdown() is for the next job
+        if self._left or (self.running and self._abort):
+            return [(peer, {"type": "later"})]  # this job is ending, so it comes for the next
+        if self._abort:
+            return [(peer, self._abort)]
         if objection := self._objection(applicant):
             refusal: Outbox = [(peer, {"type": "abort", "reason": objection})]
             # A stray must not end a job that is under way.
@@ -114,49 +142,74 @@ class Membership:
         if applicant.role == "worker":
             label = f"worker {applicant.rank} {applicant.whereabouts}"
             self._workers[applicant.rank] = applicant
+            self._server_count += bool(self._cluster.workers) and applicant.local_rank == 0
         else:
             label = f"server {len(self._servers)} {applicant.whereabouts}"
             self._servers.append(applicant)
         self.members[peer] = label, applicant
         if missing := self.missing():
             return [(peer, {"type": "waiting", "missing": missing})]
-        return self._start()
+        return self._start() if self._servers else self.fail("no worker has the local rank 0")
+
+    def _status(self) -> Control:
+        return {
+            "type": "status",
+            "release": __version__,
+            "machines": self._cluster.machines,
+            "servers": self._cluster.servers,
+            "missing": self.missing(),
+            "failure": self.failure,
+        }
 
     def _objection(self, applicant: Applicant) -> str | None:
-        who = f"a {applicant.role} {applicant.whereabouts}"
+        who, cluster = f"a {applicant.role} {applicant.whereabouts}", self._cluster
+        if bool(applicant.workers) != bool(cluster.workers):
+            launched = who if applicant.workers else "the scheduler"
+            return (
+                f"{who} does not fit the scheduler: only {launched} was started by mpirun or srun, "
+                "which need no separate scheduler or server. Is DMLC_PS_ROOT_PORT another job's?"
+            )
         comparisons: list[tuple[str, object, object, str]] = [
             ("bpscompress's release", applicant.release, __version__, "the scheduler"),
-            ("DMLC_NUM_WORKER", applicant.machines, self._machines, "the scheduler"),
-            ("DMLC_NUM_SERVER", applicant.servers, self._server_count, "the scheduler"),
+            ("the number of workers", applicant.workers, cluster.workers, "the scheduler"),
+            ("DMLC_NUM_WORKER", applicant.machines, cluster.machines, "the scheduler"),
+            ("DMLC_NUM_SERVER", applicant.servers, cluster.servers, "the scheduler"),
         ]
-        if applicant.role == "worker" and self._workers:
+        if applicant.role == "worker" and self._workers and not cluster.workers:
             first = next(iter(self._workers.values()))
             other = f"worker {first.rank} {first.whereabouts}"
             comparisons.append(("BYTEPS_LOCAL_SIZE", applicant.local_size, first.local_size, other))
         for what, theirs, ours, where in comparisons:
             if theirs != ours:
                 return f"{what} is {theirs} on {who}, but {ours} on {where}"
-        if applicant.role == "server" and len(self._servers) == self._server_count:
+        full = self.running or 0 < cluster.servers == len(self._servers)
+        if applicant.role == "server" and full:
             return f"{who} is one more than DMLC_NUM_SERVER={self._server_count}"
         if applicant.role == "worker" and (twin := self._workers.get(applicant.rank)):
             return (
                 f"two workers have rank {twin.rank}: {twin.whereabouts} and "
-                f"{applicant.whereabouts}. Give each machine a DMLC_WORKER_ID of its own"
+                f"{applicant.whereabouts}. Give each "
+                + ("job a DMLC_PS_ROOT_PORT" if cluster.workers else "machine a DMLC_WORKER_ID")
+                + " of its own"
             )
         return None
 
     def _start(self) -> Outbox:
         self.running = True
+        self._placer = Placer(len(self._servers))
         labels = {id(member): label for label, member in self.members.values()}
-        workers = [labels[id(self._workers[rank])] for rank in sorted(self._workers)]
-        start = {
-            "type": "start",
-            "job": secrets.token_hex(16),
-            "servers": [[labels[id(server)], server.endpoint] for server in self._servers],
-        }
-        for_servers = start | {"workers": workers, "rate_file": self._workers[0].rate_file}
+        workers = [self._workers[rank] for rank in sorted(self._workers)]
+        machines = _number_machines(workers)
+        start = {"type": "start", "job": secrets.token_hex(16), "rate_file": self.rate_file}
+        servers = [[labels[id(server)], server.endpoint] for server in self._servers]
+        for_servers = start | {"workers": [labels[id(worker)] for worker in workers]}
         return [
-            (peer, (start if member.role == "worker" else for_servers) | {"label": label})
+            (peer, for_servers | {"label": label})
+            if member.role == "server"
+            else (
+                peer,
+                start | {"label": label, "servers": servers, "machine": machines[member.rank]},
+            )
             for peer, (label, member) in self.members.items()
         ]
 
@@ -168,12 +221,39 @@ class Membership:
         return farewell + self.to_all({"type": "stop"}) if self.finished else farewell
 
 
+def _number_machines(workers: list[Applicant]) -> list[int]:
+    """Each worker's machine, counted in the order of the machines' first workers.
+
+    Containers may share a host's name. Among those, the n-th worker of a local rank is taken to
+    be with the n-th first worker.
+    """
+    numbers: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
+    for number, first in enumerate(worker for worker in workers if worker.local_rank == 0):
+        numbers[first.host, first.local_size].append(number)
+    seen: defaultdict[tuple[str, int, int], int] = defaultdict(int)
+    machines = []
+    for worker in workers:
+        alike = numbers[worker.host, worker.local_size]
+        position = seen[worker.host, worker.local_size, worker.local_rank]
+        seen[worker.host, worker.local_size, worker.local_rank] += 1
+        machines.append(alike[position % len(alike)] if alike else worker.rank // worker.local_size)
+    return machines
+
+
 def _read_applicant(message: Control) -> Applicant | None:
     try:
         applicant = Applicant(**message["applicant"])
     except (KeyError, TypeError):
         return None
-    numbers = applicant.machines, applicant.servers, applicant.rank, applicant.local_size
-    if applicant.role not in ("worker", "server") or any(type(n) is not int for n in numbers):
-        return None
-    return applicant if 0 <= applicant.rank < applicant.machines * applicant.local_size else None
+    for field in fields(applicant):
+        value = getattr(applicant, field.name)
+        if field.type is not Any and type(value) is not field.type:
+            return None
+        if (field.type is str and len(value) > 256) or (field.type is int and value < 0):
+            return None
+    sound = (
+        applicant.role in ("worker", "server")
+        and applicant.rank < applicant.size <= _limits.WORKERS
+        and applicant.local_rank < applicant.local_size
+    )
+    return applicant if sound else None

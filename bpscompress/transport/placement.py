@@ -5,7 +5,9 @@ and workers that disagree on a tensor still meet at its first partition's server
 """
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from .. import _limits
 
 
 class PlacementRequest(NamedTuple):
@@ -20,12 +22,22 @@ class Placement(NamedTuple):
     servers: list[int]
 
 
+def read_request(fields: Any) -> PlacementRequest:
+    """Raises `TypeError` or `ValueError` for what no worker sends."""
+    name, costs, recurring = fields
+    if len(costs) > _limits.PARTITIONS or not all(type(cost) is int for cost in costs):
+        raise ValueError("these are no partitions")
+    return PlacementRequest(_limits.check_name(name), list(costs), bool(recurring))
+
+
 class Placer:
     def __init__(self, servers: int) -> None:
         self._placements: dict[str, Placement] = {}
         self._loads: defaultdict[bool, list[int]] = defaultdict(lambda: [0] * servers)
 
     def place(self, request: PlacementRequest) -> Placement:
+        if len(self._placements) >= _limits.NAMES and request.name not in self._placements:
+            raise OverflowError(f"more names than the limit of {_limits.NAMES:,}")
         fresh = Placement(request.name, len(self._placements), [])
         placement = self._placements.setdefault(request.name, fresh)
         loads = self._loads[request.recurring]

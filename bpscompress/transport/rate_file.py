@@ -5,19 +5,21 @@ only when this one has ended, so the slot cannot change between a push and the s
 """
 
 import mmap
-import os
+import re
 import secrets
 import socket
 import struct
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 _LATEST = struct.Struct("<d")
 _TOKEN = slice(16, 32)
 _SLOT = struct.Struct("<Qd")  # the turn plus one, so that an unwritten slot matches none
 _SLOTS = 65536
 _SIZE = _TOKEN.stop + _SLOTS * _SLOT.size
+_PATH = re.compile(r"[^\0]*/bpscompress-[0-9a-f]{16}/lr\.s")
 
 
 def _this_host() -> str:
@@ -27,40 +29,61 @@ def _this_host() -> str:
     return socket.gethostname()
 
 
-class RateFile:
-    def __init__(self, path: Path, memory: mmap.mmap) -> None:
-        self.path, self._memory = path, memory
+class Address(NamedTuple):
+    """All know it before the file exists, so whoever outlives rank 0 on its host can remove it."""
+
+    host: str
+    path: str
+    token: str
 
     @classmethod
-    def create(cls, parent: str | None) -> "RateFile":
-        path = Path(tempfile.mkdtemp(prefix="bpscompress-", dir=parent)).absolute() / "lr.s"
+    def choose(cls, parent: str | None) -> "Address":
+        folder = Path(parent or tempfile.gettempdir(), f"bpscompress-{secrets.token_hex(8)}")
+        return cls(_this_host(), str(folder.absolute() / "lr.s"), secrets.token_hex(16))
+
+    @classmethod
+    def here(cls, fields: Any) -> "Address | None":
+        """The address that a peer sent, if it is that of a rate file on this host."""
+        match fields:
+            case [str(host), str(path), str(token)] if host == _this_host():
+                return cls(host, path, token) if _PATH.fullmatch(path) else None
+        return None
+
+    def remove(self) -> None:
+        """Mappings stay valid."""
+        with suppress(OSError):
+            Path(self.path).unlink(missing_ok=True)
+            Path(self.path).parent.rmdir()
+
+
+class RateFile:
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+
+    @classmethod
+    def create(cls, address: Address) -> "RateFile":
+        Path(address.path).parent.mkdir(mode=0o700)
         try:
-            with path.open("x+b") as file:
+            with open(address.path, "x+b") as file:
                 # Written out, since a full disk would make a sparse file's mapping raise SIGBUS.
                 file.write(bytes(_SIZE))
                 file.flush()
                 memory = mmap.mmap(file.fileno(), _SIZE)
         except OSError:
-            _remove(path)
+            address.remove()
             raise
-        memory[_TOKEN] = secrets.token_bytes(16)
-        return cls(path, memory)
-
-    def address(self) -> list[str]:
-        return [_this_host(), str(self.path), self._memory[_TOKEN].hex()]
+        memory[_TOKEN] = bytes.fromhex(address.token)
+        return cls(memory)
 
     @classmethod
-    def find(cls, address: list[str]) -> "RateFile | None":
+    def find(cls, address: Address) -> "RateFile | None":
         """Maps the file, if this process can see the very one that rank 0 writes."""
-        host, path, token = address
-        if host != _this_host() or os.path.basename(path) != "lr.s":
-            return None
         try:
-            with open(path, "rb") as file:
+            with open(address.path, "rb") as file:
                 memory = mmap.mmap(file.fileno(), _SIZE, access=mmap.ACCESS_READ)
         except (OSError, ValueError):
             return None
-        return cls(Path(path), memory) if memory[_TOKEN].hex() == token else None
+        return cls(memory) if memory[_TOKEN].hex() == address.token else None
 
     def write(self, tensor: int, turn: int, rate: float) -> bool:
         """Returns False for a tensor past the last slot, whose rate has to travel instead."""
@@ -75,13 +98,5 @@ class RateFile:
         stamp, rate = _SLOT.unpack_from(self._memory, _TOKEN.stop + tensor * _SLOT.size)
         return rate if stamp == turn + 1 else None
 
-    def remove(self) -> None:
-        """Servers call this too, for a rank 0 that was killed. Other mappings stay valid."""
+    def close(self) -> None:
         self._memory.close()
-        _remove(self.path)
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink(missing_ok=True)
-        path.parent.rmdir()

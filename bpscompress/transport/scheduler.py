@@ -10,28 +10,26 @@ from .._log import log
 from .._settings import Cluster, Settings
 from . import addresses, control, sockets
 from .membership import Membership, Outbox
+from .rate_file import Address
 
 REMINDER_SECONDS = 3.0
 _PROBE_SECONDS = 1.0
+_LATECOMER_SECONDS = 2.0
 
 
 class Scheduler:
-    def __init__(
-        self,
-        settings: Settings,
-        cluster: Cluster,
-        endpoint: str | None = None,
-        fd: int | None = None,
-    ) -> None:
-        """Listens on `endpoint` or else at the cluster's address, which `fd` may already hold."""
+    def __init__(self, settings: Settings, cluster: Cluster, fd: int | None = None) -> None:
+        """Listens at the cluster's address, which `fd` may already hold."""
+        sockets.require_descriptors(
+            "the scheduler", cluster.machines + cluster.servers + cluster.workers
+        )
         self._timeout = settings.timeout
-        self._reminds = not settings.job_folder  # under a launcher, the workers' word is enough
-        self._membership = Membership(cluster.machines, cluster.servers, settings.peer_timeout)
+        self._reminds = not settings.launcher  # there the workers' word is enough
+        self._membership = Membership(cluster, settings.peer_timeout)
         self._sockets = sockets.Sockets(settings)
         try:
-            if endpoint:
-                self._socket = self._sockets.listener(data=False)
-                sockets.bind(self._socket, endpoint)
+            if cluster.label:
+                self._socket = self._listen_on_this_host(cluster.label)
             else:
                 self._socket = self._listen(settings, cluster, fd)
         except BaseException:
@@ -45,12 +43,25 @@ class Scheduler:
             self._serve()
             self._see_off()
         except BaseException as error:
-            self._deliver(self._membership.fail(f"the scheduler was stopped: {error!r}"))
+            self._deliver(self._membership.fail(f"the scheduler was stopped: {error!r}", lost=True))
             raise
         finally:
+            if address := Address.here(self._membership.rate_file):
+                address.remove()
             self._sockets.close(flush=True)
         if self._membership.failure is not None:
             raise JobError(self._membership.failure)
+
+    def _listen_on_this_host(self, label: str) -> sockets.Socket:
+        socket = self._sockets.listener(data=False)
+        try:
+            self._sockets.bind(socket, addresses.rendezvous(label))
+        except zmq.ZMQError as error:
+            raise ConfigError(
+                f"worker 0 cannot host its machine's job ({error}). If another job runs here, "
+                "give this one another DMLC_PS_ROOT_PORT"
+            ) from None
+        return socket
 
     def _listen(self, settings: Settings, cluster: Cluster, fd: int | None) -> sockets.Socket:
         address = addresses.resolve(cluster.host)
@@ -70,7 +81,7 @@ class Scheduler:
         for candidate in candidates:
             endpoint = addresses.tcp(candidate, cluster.port)
             try:
-                sockets.bind(socket, endpoint)
+                self._sockets.bind(socket, endpoint)
             except zmq.ZMQError as error:
                 if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV):
                     continue
@@ -114,19 +125,24 @@ class Scheduler:
                 log.warning("waiting for %s to join", membership.missing())
 
     def _see_off(self) -> None:
-        """Lets the others hang up first: closing resets a connection, which can lose last words."""
-        deadline = time.monotonic() + _PROBE_SECONDS
+        """Lets the others hang up first: closing resets a connection, which can lose last words.
+        If the job never began, those who are still starting get a moment to hear why."""
+        more_may_come = not self._membership.running
+        deadline = time.monotonic() + (_LATECOMER_SECONDS if more_may_come else _PROBE_SECONDS)
         probe, peers = control.encode({"type": "probe"}), list(self._membership.members)
-        while peers and time.monotonic() < deadline:
-            time.sleep(0.02)
+        while (peers or more_may_come) and time.monotonic() < deadline:
+            self._sockets.wait(0.02)
+            sockets.events(self._monitor)
             peers = [peer for peer in peers if sockets.send(self._socket, probe, peer)]
             self._read()
 
     def _read(self) -> None:
-        while messages := sockets.receive(self._socket):
-            for peer, *frames in messages:
-                if message := control.decode(frames[0].bytes):
-                    self._deliver(self._membership.receive(peer.bytes, message))
+        """Takes more than members ever have waiting, but not all of a flood."""
+        for peer, *frames in sockets.receive(
+            self._socket, 4096 + 4 * len(self._membership.members)
+        ):
+            if message := control.decode(frames[0].bytes):
+                self._deliver(self._membership.receive(peer.bytes, message))
 
     def _deliver(self, outbox: Outbox) -> None:
         gone = [

@@ -10,7 +10,7 @@ from .._settings import Cluster, Settings
 from . import addresses, control, sockets
 from .link import Bytes, Message
 from .member import Member
-from .rate_file import RateFile
+from .rate_file import Address, RateFile
 
 # From each worker. TCP holds back the rest, so a server that falls behind does not take in every
 # worker's whole step beside the results that it is making.
@@ -18,28 +18,28 @@ _WAITING_MESSAGES = 2
 
 
 class ZmqServerLink:
-    def __init__(self, settings: Settings, cluster: Cluster, endpoint: str | None = None) -> None:
-        """Returns once the whole job has joined."""
-        self._member = Member(settings, cluster, endpoint)
+    def __init__(self, settings: Settings, cluster: Cluster, *, in_worker: bool = False) -> None:
+        """Returns once the whole job has joined. `in_worker` means as one of a worker's threads."""
+        self._member = Member(settings, cluster)
         self._sockets = self._member.sockets
         self._ranks: dict[bytes, int] = {}
         self._peers: dict[int, bytes] = {}
         self._rate_file: RateFile | None = None
+        self._rate_address: Address | None = None
         self.stopped = False
         self.label = "a server"
         try:
             self._member.locate()
-            offered = self._listen(settings)
-            start = self._member.join("server", endpoint=offered)
+            start = self._member.join("server", endpoint=self._listen(settings, in_worker))
+            self._rate_address = Address.here(start["rate_file"])
+            sockets.require_descriptors(start["label"], len(start["workers"]))
         except BaseException as error:
-            self.fail(f"a server was stopped while joining: {error!r}")
+            self.fail(f"a server was stopped while joining: {error!r}", lost=True)
             self.close()
             raise
         self.label, self._job = start["label"], start["job"]
         self.workers: Sequence[str] = start["workers"]
-        self._rate_file = RateFile.find(start["rate_file"]) if start["rate_file"] else None
         self._sockets.watch(self._socket)
-        log.debug("the rate comes %s", "from lr.s" if self._rate_file else "with each push")
 
     def read_rate(self, tensor: int, turn: int) -> float | None:
         return self._rate_file.read(tensor, turn) if self._rate_file else None
@@ -64,28 +64,30 @@ class ZmqServerLink:
     def wake(self) -> None:
         self._sockets.wake()
 
-    def fail(self, reason: str) -> JobError:
-        return self._member.fail(reason)
+    def fail(self, reason: str, lost: bool = False) -> JobError:
+        return self._member.fail(reason, lost)
 
     def close(self) -> None:
-        self._sockets.close(flush=False)
+        if self._rate_address:
+            self._rate_address.remove()
         if self._rate_file:
-            self._rate_file.remove()
+            self._rate_file.close()
+        self._sockets.close(flush=False)
 
-    def _listen(self, settings: Settings) -> str:
+    def _listen(self, settings: Settings, in_worker: bool) -> str:
         address, why = addresses.chosen_address(settings) or (self._member.address, None)
         self._socket = self._sockets.listener(data=True)
-        self._socket.setsockopt(zmq.RCVHWM, _WAITING_MESSAGES)
+        if not in_worker:  # there the GIL may stop it for so long that TCP would give up
+            self._socket.setsockopt(zmq.RCVHWM, _WAITING_MESSAGES)
         try:
-            sockets.bind(self._socket, addresses.tcp(address, "*"))
+            endpoint = self._sockets.bind(self._socket, addresses.tcp(address, "*"))
         except zmq.ZMQError as error:
             raise ConfigError(
                 f"the server cannot listen on {address} ({why or 'the way to the scheduler'}): "
                 + zmq.strerror(error.errno or 0)
             ) from None
         addresses.warn_if_open(address, settings)
-        endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        (log.debug if settings.job_folder else log.info)(
+        (log.debug if settings.launcher and addresses.is_loopback(address) else log.info)(
             "the server offers %s, %s",
             endpoint.removeprefix("tcp://"),
             f"as {why} says" if why else "the address that routes to the scheduler",
@@ -100,5 +102,8 @@ class ZmqServerLink:
             return
         if 0 <= rank < len(self.workers):
             self._ranks[peer], self._peers[rank] = rank, peer
+            if rank == 0:
+                self._rate_file = RateFile.find(self._rate_address) if self._rate_address else None
+                log.debug("the rate comes %s", "from lr.s" if self._rate_file else "with each push")
             welcome = {"type": "welcome", "reads_rate_file": self._rate_file is not None}
             self.send(rank, control.encode(welcome))

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 import os
+import resource
 from contextlib import suppress
 from threading import Lock
 from typing import Any
@@ -12,32 +13,52 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from .._settings import MAX_PARTITION_BYTES, Settings
-from . import control
+from .. import _limits
+from .._errors import ConfigError
+from .._settings import Settings
+from . import forks
 from .link import Bytes
 
 Socket = zmq.Socket[bytes]
 
-# float16 elements, each sent as a float32 with its index, make the largest payload there is.
-_MAX_DATA_BYTES = 3 * MAX_PARTITION_BYTES
 _COPY_BELOW = 65536
 _LONGEST_MS = 2**31 - 1
 _FAREWELL_MS = 1000
+_RANDOM = "random-"
+
+
+def new_secret() -> str:
+    return _RANDOM + os.urandom(32).hex()
+
+
+def allow_descriptors(count: int) -> int:
+    """Raises this process's limit on open files toward `count`, and returns the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        soft = count if hard < 0 else min(count, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return soft if soft >= 0 else count
+
+
+def require_descriptors(who: str, count: int) -> None:
+    """ZeroMQ waits in silence for a connection that it has no descriptor for."""
+    needed = count + 64
+    if (limit := allow_descriptors(needed + 768)) < needed:
+        raise ConfigError(
+            f"{who} needs {needed} open files, and may have {limit}; raise `ulimit -n`"
+        )
 
 
 @functools.cache
 def _key_pairs(secret: str) -> list[tuple[bytes, bytes]]:
     """The public and secret keys of the listening side, then of the connecting side."""
+    # Five passes over 16 MiB is OWASP's cost for passwords. Random bits need no stretching.
+    passes = 1 if secret.startswith(_RANDOM) and len(secret) == len(_RANDOM) + 64 else 5
     seed = hashlib.scrypt(
-        os.fsencode(secret), salt=b"bpscompress/curve/1", n=2**14, r=8, p=1, dklen=64
+        os.fsencode(secret), salt=b"bpscompress/curve/1", n=2**14, r=8, p=passes, dklen=64
     )
     keys = z85.encode(seed[:32]), z85.encode(seed[32:])
     return [(zmq.curve_public(key), key) for key in keys]
-
-
-def bind(socket: Socket, endpoint: str) -> None:
-    socket.setsockopt(zmq.IPV6, "[" in endpoint)
-    socket.bind(endpoint)
 
 
 def send(socket: Socket, data: Bytes, peer: bytes | None = None) -> bool:
@@ -71,19 +92,21 @@ def kept(frame: zmq.Frame) -> memoryview:
     return memoryview(frame.bytes) if len(frame) < _COPY_BELOW else frame.buffer
 
 
-def events(monitor: Socket) -> set[int]:
-    seen = set()
+def events(monitor: Socket) -> list[int]:
+    seen = []
     while monitor.poll(0):
-        seen.add(int(recv_monitor_message(monitor)["event"]))
+        seen.append(int(recv_monitor_message(monitor)["event"]))
     return seen
 
 
 class Sockets:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, most_connections: int = 0) -> None:
         self._settings = settings
         self._keys = _key_pairs(settings.secret) if settings.secret else None
         self._context: zmq.Context[Socket] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, min(3 * most_connections + 1023, 65535))
         self._context.setsockopt(zmq.LINGER, 0)
+        self._endpoints: list[str] = []
         self._poller = zmq.Poller()
         self._open: list[Socket] = []
         self._gate: Socket | None = None
@@ -106,10 +129,17 @@ class Sockets:
             socket.setsockopt(zmq.USE_FD, fd)
         return socket
 
+    def bind(self, socket: Socket, endpoint: str) -> str:
+        """Returns the endpoint, with its port filled in."""
+        socket.setsockopt(zmq.IPV6, "[" in endpoint)
+        socket.bind(endpoint)
+        return self._guarded(socket.getsockopt_string(zmq.LAST_ENDPOINT))
+
     def connection(self, endpoint: str, *, data: bool) -> tuple[Socket, Socket]:
         """A watched socket, and the monitor that tells when its connection ends."""
         socket = self.watch(self._socket(zmq.DEALER, data))
         socket.setsockopt(zmq.IPV6, "[" in endpoint)
+        socket.setsockopt(zmq.HANDSHAKE_IVL, 0)  # the caller judges a silence
         socket.setsockopt(zmq.RECONNECT_IVL, 50)
         socket.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
         if self._keys:
@@ -117,12 +147,13 @@ class Sockets:
             socket.setsockopt(zmq.CURVE_PUBLICKEY, self._keys[1][0])
             socket.setsockopt(zmq.CURVE_SECRETKEY, self._keys[1][1])
         monitor = self.monitor(socket)
-        socket.connect(endpoint)
+        socket.connect(self._guarded(endpoint))
         return socket, monitor
 
     def monitor(self, socket: Socket) -> Socket:
         wanted = (
-            zmq.EVENT_DISCONNECTED
+            zmq.EVENT_CONNECTED
+            | zmq.EVENT_DISCONNECTED
             | zmq.EVENT_HANDSHAKE_SUCCEEDED
             | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
             | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -178,6 +209,14 @@ class Sockets:
         self._context.term()
         os.close(self._alarm)
         os.close(self._bell)
+        for endpoint in self._endpoints:
+            forks.release(endpoint)
+
+    def _guarded(self, endpoint: str) -> str:
+        if endpoint not in self._endpoints:
+            self._endpoints.append(endpoint)
+            forks.guard(endpoint)
+        return endpoint
 
     def _keep(self, socket: Socket) -> Socket:
         self._open.append(socket)
@@ -187,7 +226,8 @@ class Sockets:
         socket = self._keep(self._context.socket(kind))
         socket.setsockopt(zmq.SNDHWM, 0)
         socket.setsockopt(zmq.RCVHWM, 0)
-        socket.setsockopt(zmq.MAXMSGSIZE, _MAX_DATA_BYTES if data else control.MAX_BYTES)
+        longest = _limits.DATA_MESSAGE_BYTES if data else _limits.CONTROL_MESSAGE_BYTES
+        socket.setsockopt(zmq.MAXMSGSIZE, longest)
         silence = min(math.ceil(self._settings.peer_timeout * 1000), _LONGEST_MS)
         if data:
             # A heartbeat would queue behind a large payload on a slow link, so TCP watches these.

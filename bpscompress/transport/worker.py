@@ -1,10 +1,13 @@
 """A worker's link to the servers, over ZeroMQ."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import zmq
 
+from .. import _limits
 from .._errors import JobError
 from .._log import log
 from .._settings import Cluster, Settings
@@ -12,39 +15,57 @@ from . import control, sockets
 from .link import Bytes, Message
 from .member import Member
 from .placement import Placement, PlacementRequest
-from .rate_file import RateFile
+from .rate_file import Address, RateFile
 
 
 class ZmqWorkerLink:
-    def __init__(self, settings: Settings, cluster: Cluster, endpoint: str | None = None) -> None:
+    def __init__(self, settings: Settings, cluster: Cluster, watch: Callable[[], None]) -> None:
         """Returns once the whole job has joined and every server has answered."""
-        place = settings.place
-        self._member = Member(settings, cluster, endpoint)
+        place = self.position = settings.place
+        self._member = Member(settings, cluster, watch)
         self._sockets = self._member.sockets
         self._rate_file: RateFile | None = None
+        self._rate_address: Address | None = None
         self._rate_readers: frozenset[int] = frozenset()
         self.label = f"worker {place.rank}"
         try:
             if place.rank == 0:
-                self._create_rate_file(settings)
+                with suppress(OSError):  # there is no temporary folder
+                    self._rate_address = Address.choose(settings.job_folder)
             start = self._member.join(
                 "worker",
                 rank=place.rank,
+                local_rank=place.local_rank,
                 local_size=place.local_size,
-                rate_file=self._rate_file and self._rate_file.address(),
+                rate_file=self._rate_address,
             )
+            self._rate_address = Address.here(start["rate_file"])
+            if place.rank == 0:
+                self._create_rate_file()
             self.label = start["label"]
             self.servers: Sequence[str] = [label for label, _ in start["servers"]]
             endpoints = [endpoint for _, endpoint in start["servers"]]
+            if cluster.workers:
+                self.position = replace(place, machine=start["machine"], machines=len(endpoints))
+            sockets.require_descriptors(self.label, 4 * len(endpoints))
             self._connections = [self._sockets.connection(at, data=True) for at in endpoints]
-            self._greet(start["job"], place.rank, endpoints, settings.peer_timeout)
+            # On one host a server can always be reached, though worker 0's GIL may delay it.
+            patience = settings.timeout if cluster.label else settings.peer_timeout
+            self._greet(start["job"], place.rank, endpoints, patience)
         except BaseException as error:
             self.fail(f"{self.label} was stopped while joining: {error!r}")
             self.close()
             raise
 
     def place(self, requests: list[PlacementRequest]) -> None:
-        self._member.send({"type": "place", "requests": requests})
+        batch: list[PlacementRequest] = []
+        size = 0  # at least that of the batch, and of its answer
+        for request in requests:
+            batch.append(request)
+            size += 12 * (len(request.name) + len(request.costs) + 3)
+            if size > _limits.CONTROL_MESSAGE_BYTES // 2 or request is requests[-1]:
+                self._member.send({"type": "place", "requests": batch})
+                batch, size = [], 0
 
     def publish_rate(self, tensor: int, turn: int, rate: float) -> frozenset[int]:
         if self._rate_file and self._rate_file.write(tensor, turn, rate):
@@ -66,28 +87,34 @@ class ZmqWorkerLink:
                 raise self.fail(
                     f"{self.servers[server]} died, or its link to {self.label} was cut"
                     if self._greeted
-                    else self._unreachable(server)
+                    else self._unreachable(server),
+                    lost=True,
                 )
         return events
 
     def wake(self) -> None:
         self._sockets.wake()
 
-    def fail(self, reason: str) -> JobError:
-        return self._member.fail(reason)
+    def fail(self, reason: str, lost: bool = False) -> JobError:
+        return self._member.fail(reason, lost)
+
+    def leave(self) -> None:
+        if self._rate_file and self._rate_address:
+            self._rate_address.remove()  # servers have it mapped, and rank 0 pushes no more
+        self._member.leave()
 
     def close(self) -> None:
-        healthy = self._member.failure is None
-        if healthy:
-            self._member.leave()
-        self._sockets.close(flush=healthy)
+        if self._rate_address and self._member.failure:
+            self._rate_address.remove()
         if self._rate_file:
-            # Servers have it mapped, and rank 0 pushes no more.
-            self._rate_file.remove()
+            self._rate_file.close()
+        self._sockets.close(flush=False)
 
-    def _create_rate_file(self, settings: Settings) -> None:
+    def _create_rate_file(self) -> None:
         try:
-            self._rate_file = RateFile.create(settings.job_folder)
+            if self._rate_address is None:
+                raise OSError("there is no temporary folder")
+            self._rate_file = RateFile.create(self._rate_address)
         except OSError as error:
             log.warning("cannot create lr.s (%s), so the rate travels with each push", error)
 

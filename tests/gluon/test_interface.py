@@ -122,9 +122,11 @@ def test_saved_states_load_and_say_what_they_lack(tmp_path):
     m.train(net, trainer, 3)
     trainer.save_states(str(tmp_path / "states"))
     assert b"bpscompress" not in (tmp_path / "states").read_bytes()
-    with pytest.warns(UserWarning, match="neither residuals nor the momentum"):
-        trainer.load_states(str(tmp_path / "states"))
-    assert_allclose(m.train(net, trainer, [3, 4]), gluons_nag(5), atol=1e-6)
+    trainer.load_states(str(tmp_path / "states"))
+    with pytest.warns(UserWarning, match="neither residuals nor the momentum") as warned:
+        weights = m.train(net, trainer, [3, 4])
+    assert len(warned) == 1
+    assert_allclose(weights, gluons_nag(5), atol=1e-6)
 
 
 def test_the_distributed_optimizer_serves_gluons_own_trainer_and_can_be_copied():
@@ -267,7 +269,7 @@ def test_unsuitable_tensors_and_missing_names_are_explained():
         bps.allreduce_(mx.np.array([True], dtype="bool"))
     with pytest.raises(bps.Error, match="'join' is not offered"):
         bps.join()
-    assert not hasattr(bps, "suspend")
+    assert not hasattr(bps, "ProcessSet")
 
 
 def test_another_major_version_of_mxnet_is_refused_by_name(jobs):

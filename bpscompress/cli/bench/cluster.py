@@ -4,10 +4,8 @@ import functools
 import importlib.util
 import json
 import os
-import secrets
 import signal
 import subprocess
-import tempfile
 import time
 from argparse import Namespace
 from collections import deque
@@ -17,8 +15,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._errors import ConfigError, Error
-from ..._settings import JOB_FOLDER, MXNET_OVERLAP, read_settings, usable_cores
-from ..launch import own_module
+from ..._hosting import own_module
+from ..._settings import JOB_FOLDER, MXNET_OVERLAP, WHOLE_JOB, read_settings, usable_cores
+from ...transport.sockets import new_secret
 from ..processes import Child, Supervisor
 from ..roles import Signalled
 from .network import Host, free_port, network
@@ -28,7 +27,7 @@ Listener = Callable[[Record], None]
 
 _REPORT = "report "
 _PIDS = "_BPSCOMPRESS_BENCH_PIDS"
-_PLACES = ("DMLC_", "BYTEPS_LOCAL_", "BYTEPS_GLOBAL_RANK", "BPSCOMPRESS_SECRET")
+_PLACES = ("DMLC_", "BYTEPS_LOCAL_", "BYTEPS_GLOBAL_RANK", "BPSCOMPRESS_SECRET", WHOLE_JOB)
 
 
 def report(**record: Any) -> None:
@@ -57,12 +56,11 @@ class Cluster:
 
     def run(self, command: Sequence[str], listener: Listener) -> None:
         """Runs one bpscompress job, with `command` as each worker."""
-        with tempfile.TemporaryDirectory(prefix="bpscompress-") as folder:
-            env = {"BYTEPS_FORCE_DISTRIBUTED": "1", JOB_FOLDER: folder}
-            if self.encrypted:
-                env["BPSCOMPRESS_SECRET"] = secrets.token_urlsafe(32)
-            roles = {role: own_module("bpscompress", role) for role in ("scheduler", "server")}
-            self.supervise(self.with_roles(roles | {"worker": command}, env), listener)
+        env = {"BYTEPS_FORCE_DISTRIBUTED": "1", WHOLE_JOB: "1"}
+        if self.encrypted:
+            env["BPSCOMPRESS_SECRET"] = new_secret()
+        roles = {role: own_module("bpscompress", role) for role in ("scheduler", "server")}
+        self.supervise(self.with_roles(roles | {"worker": command}, env), listener)
 
     def with_roles(
         self, commands: Mapping[str, Sequence[str]], env: Mapping[str, str]
@@ -107,6 +105,7 @@ class Cluster:
         defaults = dict.fromkeys(("BPSCOMPRESS_THREADS", "OMP_NUM_THREADS"), threads)
         env = defaults | dict([MXNET_OVERLAP]) | environment()
         with Supervisor(hear) as supervisor:
+            env[JOB_FOLDER] = supervisor.folder
             children: list[Child] = []
             for each in processes:
                 env[_PIDS] = json.dumps({child.tag: child.process.pid for child in children[:2]})

@@ -22,7 +22,8 @@ _PROCESS_BYTES = 150e6
 
 
 def run(args: Namespace) -> int:
-    in_job = read_role() == "worker"
+    role = read_role()
+    in_job = role == "worker" if role else read_settings("worker").place.size > 1
     report = Report(
         args, "bench exchange", silent=in_job and read_settings("worker").place.rank > 0
     )

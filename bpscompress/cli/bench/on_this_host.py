@@ -6,8 +6,8 @@ import tempfile
 from contextlib import ExitStack
 from typing import Any
 
+from ..._hosting import own_module
 from ..._settings import read_settings
-from ..launch import own_module
 from .cluster import Listener, Process, cluster, environment, mxnet_obstacle
 
 _WORKER = "bpscompress.cli.bench.exchange_worker"

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..._errors import ConfigError
+from ..._hosting import own_module
 from ..._settings import PARTITION_BYTES, read_compute, usable_cores
 from ...compression.partition import Layout, Partition, choose_kernels
 from ...compression.spec import Spec
-from ..launch import own_module
 from . import probe_worker
 from .cluster import Record, cluster
 

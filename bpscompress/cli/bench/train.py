@@ -7,8 +7,8 @@ from argparse import Namespace
 from typing import Any
 
 from ..._errors import ConfigError
+from ..._hosting import own_module
 from ..._log import counted
-from ..launch import own_module
 from . import fashion_mnist
 from .cluster import Record, cluster, mxnet_obstacle
 from .presets import BATCH, CHECKS_PER_EPOCH, OPTIMIZERS, WIDTHS, chosen_codecs

@@ -1,0 +1,244 @@
+"""`bpscompress doctor`: what this host has, how it reads the job's variables, and what to mend."""
+
+import difflib
+import importlib.metadata
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import textwrap
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import zmq
+
+from .._errors import ConfigError, JobError
+from .._hosting import own_module
+from .._log import counted, start_logging
+from .._settings import JOB_VARIABLES, Cluster, Settings, read_compute, read_role, read_settings
+from .._version import __version__
+from ..compression.partition import choose_kernels
+from ..transport import addresses
+from ..transport.knock import knock
+from ..transport.member import Member
+from . import launch
+
+_PATIENCE_SECONDS = 3.0
+_COUNTS = ("DMLC_NUM_WORKER", "DMLC_WORKER_ID", "DMLC_NUM_SERVER")
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: str
+    fix: str | None = None  # for a problem
+
+
+def run() -> int:
+    start_logging(logging.ERROR)
+    problems = 0
+    for check in (_versions, _kernels, _cuda, _frameworks, _variables, _job):
+        for subject, text, fix in check():
+            _show(subject, f"PROBLEM: {text}" if fix else text)
+            if fix:
+                _show("", f"Fix: {fix}")
+                problems += 1
+    print(f"\n{counted(problems, 'problem') if problems else 'No problem'} found.")
+    return 1 if problems else 0
+
+
+def _show(subject: str, text: str) -> None:
+    """Only a terminal gets folded lines, so that logs can be searched."""
+    lines = [text]
+    if sys.stdout.isatty():
+        width = max(shutil.get_terminal_size().columns - 13, 40)
+        lines = textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
+    print(f"{subject:12}" + f"\n{'':12}".join(lines), flush=True)
+
+
+def _installed(*distributions: str) -> str | None:
+    for distribution in distributions:
+        try:
+            return importlib.metadata.version(distribution)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def _versions() -> Iterator[Finding]:
+    yield Finding("bpscompress", f"{__version__}, in {os.path.dirname(os.path.dirname(__file__))}")
+    yield Finding(
+        "Python", f"{platform.python_version()} on {platform.machine()}, {sys.executable}"
+    )
+    yield Finding("NumPy", str(_installed("numpy")))
+    versions = f"{zmq.zmq_version()}, through pyzmq {zmq.pyzmq_version()}"
+    if zmq.has("curve"):
+        yield Finding("ZeroMQ", f"{versions}, with encryption")
+    else:
+        fix = "pip install --force-reinstall --only-binary pyzmq pyzmq"
+        yield Finding("ZeroMQ", f"{versions} cannot encrypt, so no job can have a secret", fix)
+
+
+def _kernels() -> Iterator[Finding]:
+    try:
+        compute = read_compute()
+        chosen, best = choose_kernels(compute.kernels), choose_kernels(None)
+    except ConfigError as error:
+        yield Finding("kernels", str(error), "correct that variable, or unset it")
+        return
+    slower = f"; {best} is faster, without BPSCOMPRESS_KERNELS" if chosen != best else ""
+    yield Finding("kernels", f"{chosen}, on up to {counted(compute.threads, 'thread')}{slower}")
+
+
+def _cuda() -> Iterator[Finding]:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    done = _output(query) if shutil.which(query[0]) else None
+    gpus = "; ".join(done.stdout.splitlines()) if done and not done.returncode else "no GPU found"
+    yield Finding("CUDA", f"{gpus}. The kernels run on the CPU, and need none")
+
+
+def _frameworks() -> Iterator[Finding]:
+    version = _installed("mxnet", *(f"mxnet-cu{cuda}" for cuda in (117, 116, 112, 110, 102)))
+    # Only another process can safely find out: a bad build may crash as it loads.
+    done = _output(own_module("bpscompress.mxnet._import"))
+    if done and not done.returncode:
+        yield Finding("MXNet", f"{version or 'a build from source'}, which loads")
+    elif version is None:
+        yield Finding("MXNet", 'not installed. For Gluon: pip install ".[mxnet]"')
+    else:
+        why = done.stderr.strip().rpartition("\n")[2] if done else "it hangs"
+        fix = 'in the checkout, pip install ".[mxnet]"; MXNet also needs libquadmath0 and libgomp1'
+        yield Finding("MXNet", f"{version} does not load: {why}", fix)
+    for name, distribution in (("PyTorch", "torch"), ("Keras", "keras")):
+        version = _installed(distribution)
+        yield Finding(
+            name, f"{version}, which has no front end here" if version else "not installed"
+        )
+
+
+def _output(command: list[str]) -> "subprocess.CompletedProcess[str] | None":
+    try:
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+
+
+def _variables() -> Iterator[Finding]:
+    names = sorted(n for n in os.environ if n.startswith(("DMLC_", "BYTEPS_", "BPSCOMPRESS_")))
+    shown = [
+        f"{name}={'(hidden)' if name == 'BPSCOMPRESS_SECRET' else os.environ[name]}"
+        for name in names
+        if name in JOB_VARIABLES
+    ]
+    yield Finding("variables", " ".join(shown) or "none is set")
+    idle = []
+    for name in (name for name in names if name not in JOB_VARIABLES):
+        nearest = difflib.get_close_matches(name, JOB_VARIABLES, n=1, cutoff=0.92)
+        if nearest or name.startswith("BPSCOMPRESS_"):
+            fix = f"name it {nearest[0]}" if nearest else "unset it; docs/running.md has the names"
+            yield Finding("variables", f"nothing reads {name}", fix)
+        else:
+            idle.append(name)
+    if idle:
+        yield Finding("variables", f"these have no effect: {', '.join(idle)}")
+
+
+def _job() -> Iterator[Finding]:
+    try:
+        role, settings = _read_job()
+        chosen = addresses.chosen_address(settings)
+    except ConfigError as error:
+        yield Finding("job", str(error), "correct that variable; docs/running.md describes each")
+        return
+    place, cluster = settings.place, settings.cluster
+    if role != "worker":
+        assert cluster is not None
+        sizes = f"{counted(cluster.machines, 'machine')} and {counted(cluster.servers, 'server')}"
+        yield Finding("job", f"this is {'the' if role == 'scheduler' else 'a'} {role}, for {sizes}")
+    elif place.size == 1 and cluster is None:
+        yield Finding("job", "a job of one, with no scheduler or server")
+    else:
+        source = f", by {settings.launcher}" if settings.launcher else ""
+        where = f"number {place.local_rank} of {place.local_size} on this machine{source}"
+        yield Finding("job", f"this is worker {place.rank} of {place.size}, and {where}")
+    if cluster and cluster.workers and (idle := [n for n in _COUNTS if n in os.environ]):
+        yield Finding("job", f"under {settings.launcher} these have no effect: {', '.join(idle)}")
+    if cluster and not cluster.label:
+        yield from _network(role, settings, cluster, chosen and chosen[0])
+    elif place.size > 1:
+        yield Finding("scheduler", "this machine's workers start their own, on loopback")
+
+
+def _read_job() -> tuple[str, Settings]:
+    role = read_role()
+    if role == "worker" and "BYTEPS_LOCAL_RANK" not in os.environ:
+        return role, launch.read_machine()  # as for the first worker that bpslaunch would start
+    return role or "worker", read_settings(role or "worker")
+
+
+def _network(
+    role: str, settings: Settings, cluster: Cluster, chosen: str | None
+) -> Iterator[Finding]:
+    address = addresses.resolve(cluster.host)
+    if address is None or (route := addresses.route_to(address)) is None:
+        what = "has no address" if address is None else "cannot be reached by any route"
+        fix = "set DMLC_PS_ROOT_URI to an address that every host can reach"
+        yield Finding("scheduler", f"{cluster.host!r} {what}", fix)
+        return
+    yield Finding("address", f"{chosen or route} is the one that a server here offers")
+    if addresses.is_loopback(address) and cluster.host not in (address, "localhost") and not chosen:
+        fix = "set DMLC_INTERFACE here, or give DMLC_PS_ROOT_URI as an address"
+        yield Finding("address", f"{cluster.host} means loopback here, unlike elsewhere", fix)
+    fix = "set the same long phrase in BPSCOMPRESS_SECRET on every host"
+    if (
+        addresses.is_loopback(chosen or address)
+        or len(settings.secret or "") >= addresses.SHORT_SECRET
+    ):
+        yield Finding("security", "links are encrypted" if settings.secret else "loopback only")
+    elif settings.secret:
+        yield Finding("security", "the secret is short enough to guess", fix)
+    else:
+        yield Finding("security", "anyone who can reach the job's ports can join or stop it", fix)
+
+    try:
+        listener = knock(addresses.tcp(address, cluster.port), _PATIENCE_SECONDS)
+    except OSError as error:
+        if isinstance(error, ConnectionRefusedError) and role == "scheduler":
+            yield Finding("scheduler", f"not started, and nothing else listens at {cluster}")
+        elif isinstance(error, ConnectionRefusedError) and cluster.workers:
+            yield Finding("scheduler", f"its host answers, and worker 0 will start it at {cluster}")
+        else:
+            fix = "start it, correct DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, or open that port"
+            yield Finding("scheduler", f"no answer from {cluster}: {error.strerror or error}", fix)
+        return
+    if listener == "something else":
+        fix = "choose another DMLC_PS_ROOT_PORT, on every host"
+        yield Finding("scheduler", f"another program listens at {cluster}", fix)
+    else:
+        yield from _scheduler(settings, cluster)
+
+
+def _scheduler(settings: Settings, cluster: Cluster) -> Iterator[Finding]:
+    member = Member(replace(settings, timeout=_PATIENCE_SECONDS), cluster)
+    try:
+        status = member.inquire()
+    except JobError as error:
+        text, _, fix = str(error).partition(". ")
+        yield Finding("scheduler", text, fix or "see its log")
+        return
+    finally:
+        member.sockets.close(flush=False)
+    standing = f"waits for {status['missing']}" if status["missing"] else "its job is running"
+    if status["failure"]:
+        standing = f"its job has failed: {status['failure']}"
+    yield Finding("scheduler", f"answers at {cluster}, and {standing}")
+    for what, ours, theirs in (
+        ("bpscompress's release", __version__, status["release"]),
+        ("DMLC_NUM_WORKER", cluster.machines, status["machines"]),
+        ("DMLC_NUM_SERVER", cluster.servers, status["servers"]),
+    ):
+        if ours != theirs:
+            fix = "make it the same on every host"
+            yield Finding("scheduler", f"{what} is {ours} here, but {theirs} there", fix)

@@ -1,0 +1,131 @@
+"""A partition's state as bytes, as a checkpoint holds it. docs/formats.md describes them."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..compression import _kernels
+from ..compression.partition import Array, Layout, State
+from ..compression.spec import Spec
+from ..transport.link import Bytes
+
+_HEADER = struct.Struct("<Qd")  # the round, and the remembered rate or 0
+
+
+class Form(NamedTuple):
+    """What a record holds. Its length follows from this alone."""
+
+    elements: int
+    momentum: bool
+    residual: bool
+
+    @classmethod
+    def of(cls, spec: Spec, elements: int, on_server: bool) -> "Form":
+        return cls(elements, spec.mu is not None and not on_server, spec.ef)
+
+    @property
+    def size(self) -> int:
+        return _HEADER.size + 4 * self.elements * (self.momentum + self.residual)
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor that has state."""
+
+    layout: Layout
+    average: bool  # in its last round
+
+    def forms(self, on_server: bool) -> list[Form]:
+        spans = map(self.layout.span, range(self.layout.count))
+        return [Form.of(self.layout.spec, span.stop - span.start, on_server) for span in spans]
+
+    def size(self, on_server: bool) -> int:
+        """Of all its records."""
+        whole = Form.of(self.layout.spec, self.layout.size, on_server)
+        return whole.size + (self.layout.count - 1) * _HEADER.size
+
+    def difference(self, layout: Layout) -> str | None:
+        saved = self.layout
+        if saved.size != layout.size:
+            return f"{saved.name!r} was saved with {saved.size:,} elements, and has {layout.size:,}"
+        if saved.spec != layout.spec:
+            return (
+                f"{saved.name!r} was saved under '{saved.spec}', and now travels under "
+                f"'{layout.spec}', by its settings and BYTEPS_MIN_COMPRESS_BYTES"
+            )
+        if saved.step != layout.step:
+            return (
+                f"{saved.name!r} was saved in partitions of {saved.step:,} {saved.dtype}, and now "
+                f"has them of {layout.step:,} {layout.dtype} (BYTEPS_PARTITION_BYTES)"
+            )
+        return None
+
+
+def pack(state: State, form: Form) -> list[Bytes]:
+    """The record in pieces, which may be the state's own memory."""
+    arrays = [state.momentum] * form.momentum + [_settled(state)] * form.residual
+    return [
+        _HEADER.pack(state.round, state.rate or 0.0),
+        *(
+            bytes(4 * form.elements) if each is None else each.view(np.uint8).data
+            for each in arrays
+        ),
+    ]
+
+
+def unpack(record: bytearray, form: Form) -> State:
+    """The state takes the record's memory over."""
+    round, rate = _HEADER.unpack_from(record)
+    floats = _floats(record)
+    return State(
+        round,
+        rate or None,
+        floats[: form.elements] if form.momentum else None,
+        floats[len(floats) - form.elements :] if form.residual else None,
+    )
+
+
+def merge(records: Iterable[bytearray], divisor: float) -> bytearray:
+    """The first record, with the sum of all their arrays over `divisor` in place of its own."""
+
+    def merged() -> bytearray:
+        rest = iter(records)
+        first = next(rest)
+        total = _floats(first).astype(np.float64)
+        for record in rest:
+            total += _floats(record)
+        largest = np.finfo(np.float32).max
+        _floats(first)[:] = np.clip(total / divisor, -largest, largest)
+        return first
+
+    result: bytearray = _kernels.in_standard_mode(merged)
+    return result
+
+
+def recut(pieces: Iterable[Bytes], sizes: Sequence[int]) -> Iterable[bytearray]:
+    """The same bytes in pieces of these sizes."""
+    source, rest = iter(pieces), memoryview(b"")
+    for size in sizes:
+        cut, filled = bytearray(size), 0
+        while filled < size:
+            rest = rest or memoryview(next(source))
+            length = min(len(rest), size - filled)
+            cut[filled : filled + length] = rest[:length]
+            rest, filled = rest[length:], filled + length
+        yield cut
+
+
+def _floats(record: bytearray) -> Array:
+    return np.frombuffer(record, np.uint8)[_HEADER.size :].view(np.float32)
+
+
+def _settled(state: State) -> Array | None:
+    """The true residual, which onebit's kernel works out only as the next round reads it."""
+    if state.residual is None or not state.owed:
+        return state.residual
+    x, owed = state.residual, np.array([state.owed], np.uint32).view(np.float32)
+    settled: Array = _kernels.in_standard_mode(lambda: x - np.where(x < 0, -owed, owed))
+    return settled

@@ -1,0 +1,33 @@
+"""Finds out what listens at an endpoint. ZeroMQ itself says only that a handshake failed."""
+
+import socket
+from typing import Literal
+
+Listener = Literal["with a secret", "without a secret", "something else"]
+
+# A ZMTP signature and major version, to which a ZeroMQ socket replies with its mechanism.
+_GREETING = b"\xff" + bytes(8) + b"\x7f\x03"
+_MECHANISMS: dict[bytes, Listener] = {b"CURVE": "with a secret", b"NULL": "without a secret"}
+
+
+def knock(endpoint: str, seconds: float) -> Listener:
+    """Raises `OSError` if nothing listens, or if it says nothing in time."""
+    kind, _, where = endpoint.partition("://")
+    host, _, port = where.rpartition(":")
+    family = socket.AF_UNIX if kind == "ipc" else socket.AF_INET6 if "[" in host else socket.AF_INET
+    with socket.socket(family) as probe:
+        probe.settimeout(seconds)
+        probe.connect("\0" + where[1:] if kind == "ipc" else (host.strip("[]"), int(port)))
+        probe.sendall(_GREETING)
+        with probe.makefile("rb") as stream:
+            reply = stream.read(32)
+    return _MECHANISMS.get(reply[12:].rstrip(b"\0"), "something else")
+
+
+def secret_problem(listener: Listener, has_secret: bool) -> str:
+    """Why a scheduler that is there turns this process away."""
+    if not has_secret:
+        return "it has a BPSCOMPRESS_SECRET, and this process has none"
+    if listener == "without a secret":
+        return "this process has a BPSCOMPRESS_SECRET, and the scheduler has none"
+    return "its BPSCOMPRESS_SECRET is not this process's"
