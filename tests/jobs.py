@@ -160,7 +160,7 @@ class Cluster:
 
     def __exit__(self, *_):
         for role in self.roles:
-            if role.poll() is None:
+            if role.returncode is None:  # one that was killed may have left children
                 os.killpg(role.pid, signal.SIGKILL)
             role.wait()
             print(role.output)

@@ -7,14 +7,13 @@ A kill is tested with a peer timeout far above the tests' own, so it cannot be t
 import ctypes
 import os
 import signal
-import subprocess
 import time
 
 import numpy as np
 import pytest
 
 import bpscompress as bps
-from bpscompress.cli.bench.network import network
+from bpscompress.cli.bench.network import cut, network
 from jobs import assert_all_fail, needs_namespaces, wait_until
 
 NAMES = ["the scheduler", "server 0", "worker 0"]
@@ -43,7 +42,7 @@ def reach(moment, cluster, hosts=(None,) * 4):
     roles = [cluster.scheduler(on=hosts[0]), cluster.server(on=hosts[1])]
     roles += [cluster.worker(work, rank, on=hosts[2 + rank]) for rank in (0, 1)]
     for role in roles[1:] if moment == "at the start" else roles[2:]:
-        role.wait_for("joined, and ahead of" if moment == "at the start" else "ready")
+        role.wait_for("has answered" if moment == "at the start" else "ready")
     return roles
 
 
@@ -53,14 +52,6 @@ def assert_the_others_name(name, moment, cluster, others):
         others.pop()  # it had all its results, and left before anybody could know
     assert_all_fail(others, f": {name} ")
     assert list(cluster.jobs.tmp.iterdir()) == []
-
-
-def cut(one, other):
-    """Packets between the two vanish, and neither host is told."""
-    for here, there in ((one, other), (other, one)):
-        nowhere = ["lladdr", "02:00:00:00:00:99", "dev", here.interface, "nud", "permanent"]
-        command = [*here.enter, "ip", "neighbour", "replace", there.address, *nowhere]
-        subprocess.run(command, check=True)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -102,7 +102,9 @@ class Member:
                 )
             if message["type"] == "later":
                 raise _TryAgain
-            self._answered = True
+            if not self._answered:
+                self._answered = True
+                log.debug("%s has answered", self._scheduler)
             messages.append(message)
         if not any(message["type"] == "stop" for message in messages):
             for event in seen:
@@ -142,9 +144,7 @@ class Member:
             for message in self.read(self.sockets.wait(0.25)):
                 if message["type"] == kind:
                     return message
-                if self._missing != message.get("missing"):
-                    self._missing = message.get("missing")
-                    log.debug("joined, and ahead of %s", self._missing)
+                self._missing = message.get("missing")
             self._check_for_silence(_STARTING_SECONDS)
             self._keep_waiting(", which hangs up" if self._hang_ups else "")
 

@@ -94,7 +94,7 @@ def _ratios(parser: ArgumentParser) -> None:
 
 def _exchange(parser: ArgumentParser) -> None:
     parser.epilog = (
-        "As a worker's command, under `bpscompress run` or `bpslaunch`, it measures that job. "
+        "As a worker's command, under any launcher, it measures that job. "
         "There, give --json a file, since launchers tag each line of output. Otherwise it "
         "starts jobs of its own, whose processes share this machine's cores."
     )

@@ -72,6 +72,13 @@ def _add_host(stack: ExitStack, switch: Sequence[str], number: int, bits: float)
     return host
 
 
+def cut(one: Host, other: Host) -> None:
+    """Packets between the two vanish from now on, and neither host is told."""
+    for here, there in ((one, other), (other, one)):
+        nowhere = f"lladdr 02:00:00:00:00:99 dev {here.interface} nud permanent"
+        _configure(here.enter, "ip", [f"neighbour replace {there.address} {nowhere}"])
+
+
 def burst_bytes(bits_per_second: float) -> int:
     """What an idle link lets through at once. With less, the kernel's timers could not keep up."""
     return min(max(int(bits_per_second / 8 * 0.002), 3200), 2**30)

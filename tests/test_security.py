@@ -1,0 +1,250 @@
+"""The secret, junk on the job's own ports, and the limits."""
+
+import contextlib
+import json
+import os
+import random
+import select
+import socket
+import struct
+import threading
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zmq
+
+import bpscompress as bps
+from bpscompress import _limits
+from bpscompress.exchange import wire
+from bpscompress.exchange.aggregator import Aggregator
+from bpscompress.transport import control, sockets
+from jobs import BPSCOMPRESS, assert_all_fail, processes_using, wait_until
+
+SECRET = "correct horse battery"
+
+
+def count_until_told():
+    print("training", flush=True)
+    while not bps.push_pull(np.array([os.path.exists("stop")], "i4"), "stop", False):
+        assert (bps.push_pull(np.full(1000, 1.0 + bps.rank()), "w", False) == 3).all()
+
+
+def running_job(cluster):
+    """Its roles, and the ports of the scheduler and the server."""
+    roles = cluster.everyone(count_until_told)
+    roles[2].wait_for("training")
+    offered = roles[1].output.partition("offers 127.0.0.1:")[2].partition(",")[0]
+    return roles, [cluster.variables["DMLC_PS_ROOT_PORT"], int(offered)]
+
+
+def assert_it_ends_well(cluster, roles):
+    (cluster.jobs.cwd / "stop").touch()
+    assert [role.wait(60) for role in roles] == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "told"),
+    [
+        (SECRET, "wrong horse", "its BPSCOMPRESS_SECRET is not this process's"),
+        (SECRET, None, "it has a BPSCOMPRESS_SECRET, and this process has none"),
+        (None, SECRET, "has a BPSCOMPRESS_SECRET, and the scheduler has none"),
+    ],
+)
+def test_a_wrong_secret_is_told_so_and_the_job_goes_on(cluster, theirs, ours, told):
+    cluster.variables |= {"BPSCOMPRESS_SECRET": theirs, "BPSCOMPRESS_PEER_TIMEOUT": 1000}
+    roles = [cluster.scheduler(), cluster.server(), cluster.worker(bps.barrier, 0)]
+    assert_all_fail([cluster.worker(bps.barrier, 1, BPSCOMPRESS_SECRET=ours)], told)
+    roles.append(cluster.worker(bps.barrier, 1))
+    assert [role.wait(60) for role in roles] == [0] * 4
+
+
+def test_without_the_secret_nobody_gets_an_answer_or_has_an_effect(cluster):
+    """Not even with the listeners' public key, which is all that CURVE itself asks for."""
+    cluster.variables["BPSCOMPRESS_SECRET"] = SECRET
+    roles, ports = running_job(cluster)
+    (public, _), own = sockets._key_pairs(SECRET)
+    kinds = ("inquire", "leave", "fail", "hello")
+    messages = [control.encode({"type": kind, "reason": "x", "rank": 0}) for kind in kinds]
+
+    def answers(port, keys):
+        with zmq.Context() as context, context.socket(zmq.DEALER) as caller:
+            caller.linger = 0
+            if keys:
+                caller.curve_serverkey, (caller.curve_publickey, caller.curve_secretkey) = (
+                    public,
+                    keys,
+                )
+            caller.connect(f"tcp://127.0.0.1:{port}")
+            for message in [*messages, wire.header(wire.PUSH), b""]:
+                with contextlib.suppress(zmq.Again):
+                    caller.send(message, zmq.DONTWAIT)
+            return caller.poll(30_000 if keys is own else 300)
+
+    assert not any(answers(port, keys) for port in ports for keys in (None, zmq.curve_keypair()))
+    assert answers(ports[0], own)
+    assert_it_ends_well(cluster, roles)
+
+
+@pytest.mark.parametrize("secret", [None, SECRET])
+def test_with_a_secret_the_wire_does_not_show_what_is_said(cluster, secret):
+    """A relay stands between a worker and the scheduler, which hears the tensors' names."""
+    seen = bytearray()
+
+    def relay():
+        inner, _ = listener.accept()
+        with inner, socket.create_connection(("127.0.0.1", port)) as outer:
+            while ready := select.select([inner, outer], [], [], 60)[0]:
+                if not (data := ready[0].recv(65536)):
+                    return
+                seen.extend(data)
+                (outer if ready[0] is inner else inner).sendall(data)
+
+    def work():
+        bps.push_pull(np.ones(1), "confidential")
+
+    cluster.variables["BPSCOMPRESS_SECRET"] = secret
+    port = cluster.variables["DMLC_PS_ROOT_PORT"]
+    cluster.scheduler().wait_for("listens")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, daemon=True).start()
+        cluster.server()
+        cluster.worker(work, 0)
+        cluster.worker(work, 1, DMLC_PS_ROOT_PORT=listener.getsockname()[1])
+        assert [role.wait(60) for role in cluster.roles] == [0] * 4
+    assert len(seen) > 500
+    assert (b"confidential" in seen) == (secret is None)
+
+
+@pytest.mark.parametrize("secret", [None, SECRET])
+def test_junk_on_the_schedulers_and_the_servers_port_disturbs_nothing(cluster, secret):
+    cluster.variables["BPSCOMPRESS_SECRET"] = secret
+    roles, ports = running_job(cluster)
+    rng = random.Random(0)
+    greeting = (
+        b"\xff" + bytes(8) + b"\x7f\x03\x01" + (b"CURVE" if secret else b"NULL").ljust(52, b"\0")
+    )
+    huge = [greeting + b"\x06" + struct.pack(">Q", size) for size in (7 << 30, 2**63)]
+    raw = [b"", b"GET / HTTP/1.1\r\n\r\n", greeting, *huge]
+    raw += [start + rng.randbytes(rng.randrange(300)) for start in [b"", b"\xff", greeting] * 20]
+    join = {"role": "worker", "release": bps.__version__, "host": "", "pid": 1, "machines": 2}
+    framed = [
+        b"",
+        rng.randbytes(99),
+        b"BPSC\1\0{}",
+        control.encode({})[:-1],
+        wire.header(wire.PUSH),
+    ]
+    framed += [
+        control.encode({"type": kind, "reason": "x", "applicant": join | {"servers": 1} | extra})
+        for kind in ("join", "fail", "leave", "hello")
+        for extra in ({}, {"local_size": 10**15}, {"rank": []})
+    ]
+    with contextlib.ExitStack() as stack:
+        context = stack.enter_context(zmq.Context())
+        for port in ports:
+            for junk in raw:
+                stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(junk)
+            stray = stack.enter_context(context.socket(zmq.DEALER))
+            stray.linger = 0
+            stray.connect(f"tcp://127.0.0.1:{port}")
+            for junk in framed:
+                with contextlib.suppress(zmq.Again):
+                    stray.send(junk, zmq.DONTWAIT)
+            stray.poll(500)
+    assert_it_ends_well(cluster, roles)
+
+
+def test_runs_secret_is_new_each_time_and_on_no_command_line_and_in_no_log(cluster):
+    def work():
+        Path(f"secret{os.getppid()}").write_text(os.environ["BPSCOMPRESS_SECRET"])
+        bps.barrier()
+        print("training")
+        wait_until(lambda: os.path.exists("stop"))
+        raise OSError
+
+    command = [BPSCOMPRESS, "run", "-n2", *cluster.jobs.worker_command(work)]
+    launchers = [cluster.start(command, BYTEPS_LOG_LEVEL="TRACE") for _ in range(2)]
+    for launcher in launchers:
+        launcher.wait_for("training")
+    pids = processes_using(cluster.jobs.tmp)
+    public = "".join(Path(f"/proc/{pid}/cmdline").read_text() for pid in pids)
+    inodes = {os.readlink(fd)[8:-1] for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    rows = [
+        row.split()
+        for table in Path("/proc/net").glob("tcp*")
+        for row in table.read_text().splitlines()[1:]
+    ]
+    listening = [row[1] for row in rows if row[3] == "0A" and row[9] in inodes]
+    assert [address.partition(":")[0] for address in listening] == ["0100007F"] * 4
+    (cluster.jobs.cwd / "stop").touch()
+    public += "".join(launcher.ended()[1] for launcher in launchers)
+    secrets = {path.read_text() for path in cluster.jobs.cwd.glob("secret*")}
+    assert len(secrets) == 2
+    assert not any(len(secret) < 32 or secret in public for secret in secrets)
+
+
+@contextlib.contextmanager
+def refused_without_allocating(kind, message):
+    tracemalloc.start()
+    try:
+        with pytest.raises(kind, match=message):
+            yield
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_calls_past_the_limits_are_refused_before_any_allocation_and_the_job_goes_on(jobs):
+    def work():
+        # A file that is all one hole takes no room.
+        huge = np.memmap(f"hole{bps.rank()}", "f4", "w+", shape=_limits.TENSOR_BYTES // 4 + 1)
+        os.remove(f"hole{bps.rank()}")
+        bps.declare("w", compressor="topk", k=1, ef="vanilla")
+        for call in (bps.push_pull, bps.broadcast):
+            with refused_without_allocating(bps.ConfigError, r"^w: it has [\d,]+ bytes, .* limit"):
+                call(huge, "w")
+            with refused_without_allocating(bps.ConfigError, "more partitions than the limit"):
+                call(huge[: 1 << 30], "w")
+        with refused_without_allocating(bps.ConfigError, "bytes, and the limit"):
+            bps.allgather(huge[: None if bps.rank() else 1], "g")
+        with pytest.raises(bps.ConfigError, match="4,097 characters, and the limit is 4,096"):
+            bps.push_pull(np.ones(1), "x" * 4097)
+        assert bps.push_pull(np.ones(1), "\N{SNOWMAN}" * 4096) == 1
+
+        _limits.NAMES = 5
+        for name in "ab":
+            bps.push_pull(np.ones(1), name)
+        with pytest.raises(bps.ConfigError, match=r"^c: the job has reached its limit of 5 names"):
+            bps.push_pull(np.ones(1), "c")
+        assert bps.push_pull(np.ones(1), "a") == 1
+
+    jobs.run(work, BYTEPS_PARTITION_BYTES=1000)
+
+
+@pytest.mark.parametrize(
+    ("change", "partition", "message"),
+    [
+        ({3: [1 << 40]}, 0, "bytes, and the limit"),
+        ({3: [1 << 30], 4: 4}, 0, "more partitions"),
+        ({0: "x" * 5000}, 0, "characters"),
+        ({2: "object"}, 0, "no such tensor"),
+        ({}, 1, "no partition 1"),
+        ({3: [1 << 28], 4: 1 << 30}, 0, "pushed 3 bytes"),
+    ],
+)
+def test_a_server_checks_the_limits_for_itself(change, partition, message):
+    fields = ["w", "push_pull", "float32", [10], 4000, 0, "topk k=1 ef=vanilla", True, None]
+    signature = json.dumps([change.get(i, field) for i, field in enumerate(fields)]).encode()
+    data = wire.header(wire.DEFINE, len(signature)) + signature
+    data += wire.header(wire.PUSH, 3, 0, partition) + b"abc"
+    with refused_without_allocating(bps.JobError, f"^worker 0 .*{message}"):
+        Aggregator(["worker 0"], "portable", None).receive(0, memoryview(data), 0.0)
+
+
+def test_too_few_file_descriptors_are_named_instead_of_waited_for(cluster):
+    script = f"ulimit -n 200; {BPSCOMPRESS} scheduler"
+    status, output = cluster.start(["sh", "-c", script], DMLC_NUM_WORKER=500).ended()
+    assert status == 2
+    assert "raise `ulimit -n`" in output
