@@ -163,6 +163,12 @@ def _job() -> Iterator[Finding]:
         source = f", by {settings.launcher}" if settings.launcher else ""
         where = f"number {place.local_rank} of {place.local_size} on this machine{source}"
         yield Finding("job", f"this is worker {place.rank} of {place.size}, and {where}")
+    yield Finding(
+        "settings",
+        f"partitions of {settings.partition_bytes:,} bytes, no codec under "
+        f"{settings.min_compress_bytes:,}; waits {settings.timeout:g} s for a live peer, and "
+        f"{settings.peer_timeout:g} s for a silent one",
+    )
     if cluster and cluster.workers and (idle := [n for n in _COUNTS if n in os.environ]):
         yield Finding("job", f"under {settings.launcher} these have no effect: {', '.join(idle)}")
     if cluster and not cluster.label:

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# One job under Slurm, with no command for its scheduler or servers:
+#
+#     sbatch examples/slurm.sh python train.py
+#
+#SBATCH --job-name=bpscompress
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=2
+set -euo pipefail
+
+# This script runs on the node that gets rank 0. Name its address yourself if it has several.
+DMLC_PS_ROOT_URI=${DMLC_PS_ROOT_URI:-$(hostname -I | awk '{print $1}')}
+DMLC_PS_ROOT_PORT=$((20000 + SLURM_JOB_ID % 10000))
+BPSCOMPRESS_SECRET=$(head -c 32 /dev/urandom | base64)
+export DMLC_PS_ROOT_URI DMLC_PS_ROOT_PORT BPSCOMPRESS_SECRET
+
+srun --export=ALL --kill-on-bad-exit=1 "$@"
