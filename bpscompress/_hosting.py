@@ -1,5 +1,6 @@
 """The scheduler and the server that a worker starts, in jobs that have no command for them."""
 
+import math
 import os
 import signal
 import subprocess
@@ -11,7 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from threading import Thread
 
+from ._ancestry import state_of
 from ._errors import ConfigError, JobError
+from ._log import log
 from ._settings import Cluster, Settings
 from .exchange.server import Server
 from .transport.link import ServerLink
@@ -21,6 +24,9 @@ from .transport.server import ZmqServerLink
 # Tells a hosted process that its worker has gone. Launchers send most other signals to everyone.
 DISMISSAL = signal.SIGALRM
 READY = "ready\n"
+ENDING_SECONDS = 2.5  # what they get once the job has failed
+
+_REMINDER_SECONDS = 15.0
 
 
 def own_module(module: str, *arguments: str) -> list[str]:
@@ -38,10 +44,37 @@ def for_hosted_roles(settings: Settings, cluster: Cluster) -> Settings:
     return replace(settings, interface=None, node_host=None) if cluster.label else settings
 
 
+class _Process:
+    def __init__(self, role: str, cluster: Cluster) -> None:
+        reading, writing = os.pipe()
+        self.pipe = open(reading, encoding="utf-8", errors="replace")  # noqa: SIM115
+        arguments = role, str(os.getpid()), str(writing), cluster.label
+        try:
+            self.process = subprocess.Popen(
+                own_module("bpscompress.cli.hosted", *arguments),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[writing],
+                start_new_session=True,  # mpirun kills a worker's whole group, and it must clean up
+            )
+        finally:
+            os.close(writing)
+
+    def stop(self) -> None:
+        with self.pipe, self.process:
+            try:
+                self.process.send_signal(DISMISSAL)
+                self.process.send_signal(signal.SIGCONT)
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(1)
+            finally:
+                self.process.kill()
+
+
 class Hosted:
     def __init__(self) -> None:
         self._threads: list[Thread] = []
-        self._processes: dict[str, subprocess.Popen[str]] = {}
+        self._processes: dict[str, _Process] = {}
+        os.register_at_fork(after_in_child=self._forget)
 
     def serve(self, link: ServerLink, settings: Settings) -> None:
         self._thread(Server(link, settings).run)
@@ -53,42 +86,50 @@ class Hosted:
 
     def start_processes(self, settings: Settings, cluster: Cluster) -> None:
         """They serve other hosts too, so they must not wait for this worker's GIL."""
+        self.await_processes(settings, settings.timeout)  # those of an earlier job
         if settings.place.rank == 0:
-            scheduler = self._process("scheduler", cluster)
+            scheduler = self._processes["scheduler"] = _Process("scheduler", cluster)
             # A port that is taken may be another job's, which this worker must not knock at.
-            assert scheduler.stdout is not None
-            if (said := scheduler.stdout.readline()) != READY:
-                scheduler.wait()
+            if (said := scheduler.pipe.readline()) != READY:
                 raise ConfigError(said.strip() or "the scheduler of worker 0 did not start")
         if settings.place.local_rank == 0:
-            self._process("server", cluster)
+            self._processes["server"] = _Process("server", cluster)
 
     def check(self) -> None:
         """Raises for a server that will never join, which the scheduler cannot know."""
         server = self._processes.get("server")
-        if server and server.poll() is not None:
-            assert server.stdout is not None
-            said = server.stdout.read().strip()
-            if server.returncode == 2:
+        if server and server.process.poll() is not None:
+            said = server.pipe.read().strip()
+            if server.process.returncode == 2:
                 raise ConfigError(said)
-            raise JobError(said or f"the server of this host (pid {server.pid}) died")
+            raise JobError(said or f"the server of this host (pid {server.process.pid}) died")
 
-    def finish(self, seconds: float) -> None:
-        """They end by themselves when the job does. Any that take longer are stopped."""
+    def await_threads(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self._threads:
             self._threads.pop().join(max(deadline - time.monotonic(), 0))
-        while self._processes:
-            _, process = self._processes.popitem()
-            with process:
-                try:
-                    with suppress(subprocess.TimeoutExpired):
-                        process.wait(max(deadline - time.monotonic(), 0))
-                    process.send_signal(DISMISSAL)
-                    with suppress(subprocess.TimeoutExpired):
-                        process.wait(1)
-                finally:
-                    process.kill()
+
+    def await_processes(self, settings: Settings, seconds: float = math.inf) -> None:
+        """They end by themselves when the job does. Any that is late, or frozen, is stopped."""
+        began = awake = time.monotonic()
+        deadline, reminder = began + seconds, began + _REMINDER_SECONDS
+        processes = [each.process for each in self._processes.values()]
+        try:
+            while running := [process for process in processes if process.poll() is None]:
+                now = time.monotonic()
+                if any(process.returncode for process in processes):
+                    deadline = min(deadline, now + ENDING_SECONDS)
+                if all(state_of(process.pid) != "T" for process in running):
+                    awake = now
+                if now >= deadline or now - awake > min(settings.peer_timeout, seconds / 4):
+                    return
+                if now > reminder:
+                    reminder += 2 * (reminder - began)
+                    log.info("worker %d keeps its server until all have left", settings.place.rank)
+                time.sleep(0.02)
+        finally:
+            while self._processes:
+                self._processes.popitem()[1].stop()
 
     def _thread(self, role: Callable[[], None]) -> None:
         def run() -> None:
@@ -98,12 +139,5 @@ class Hosted:
         self._threads.append(Thread(target=run, name="bpscompress-host", daemon=True))
         self._threads[-1].start()
 
-    def _process(self, role: str, cluster: Cluster) -> "subprocess.Popen[str]":
-        self._processes[role] = subprocess.Popen(
-            own_module("bpscompress.cli.hosted", role, str(os.getpid()), cluster.label),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,  # mpirun kills a worker's whole group, and they must clean up
-        )
-        return self._processes[role]
+    def _forget(self) -> None:
+        self._threads, self._processes = [], {}

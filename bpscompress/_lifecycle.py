@@ -12,7 +12,7 @@ from types import TracebackType
 
 from . import _standing
 from ._errors import ConfigError, JobError, suggest
-from ._hosting import Hosted
+from ._hosting import ENDING_SECONDS, Hosted
 from ._log import counted, log, start_logging
 from ._settings import Cluster, Settings, read_resumed, read_settings
 from .compression.partition import choose_kernels
@@ -21,8 +21,6 @@ from .exchange.timeline import prepare_folder
 from .transport.link import WorkerLink
 from .transport.local import LocalWorkerLink
 from .transport.worker import ZmqWorkerLink
-
-_ENDING_SECONDS = 2.5  # for the roles that this worker hosts, once the job has failed
 
 _lock = RLock()
 _job: Job | None = None
@@ -54,6 +52,8 @@ def init(backend: str | None = None) -> None:
         raise ConfigError(f"unknown backend {backend!r}; {suggest(str(backend), ['ps'])}")
     with _lock:
         if not is_initialized():
+            if _job is not None:
+                _job.suspended, _job = False, None  # given up, so it counts as shut down
             _job = Job(*_join(read_settings("worker")), _heard_of_failure)
 
 
@@ -94,12 +94,16 @@ def leave_first_at_exit() -> None:
     """Exit handlers run last to first, and ours must run while the framework still works."""
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
+    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
+        util.Finalize(None, _at_exit, exitpriority=100)  # its forked children skip atexit
 
 
 def _join(settings: Settings) -> tuple[Settings, WorkerLink]:
     """The settings come back with what only the scheduler knows of this worker's place."""
     global _settings, _crashed
     start_logging(settings.log_level)
+    if settings.caution:
+        log.warning("%s", settings.caution)
     choose_kernels(settings.compute.kernels)
     if settings.trace:
         prepare_folder(settings.trace, settings.place.local_rank)  # fails before we join
@@ -109,10 +113,10 @@ def _join(settings: Settings) -> tuple[Settings, WorkerLink]:
         joined = _connect(settings)
     except JobError as error:
         _heard_of_failure(str(error))
-        _hosted.finish(_ENDING_SECONDS)
+        _end_hosted(settings, ENDING_SECONDS)
         raise JobError(*error.args) from None
     except BaseException:
-        _hosted.finish(0)
+        _end_hosted(settings, 0)
         raise
     leave_first_at_exit()
     _watch_for_crashes()
@@ -143,11 +147,19 @@ def _leave(job: Job, suspending: bool = False) -> None:
     job.pipeline.close()
     job.suspended = suspending
     failure = job.pipeline.failure
-    _hosted.finish(_settings.timeout if failure is None else _ENDING_SECONDS)
+    if failure is None:
+        _hosted.await_threads(_settings.timeout)
+    else:
+        _end_hosted(_settings, ENDING_SECONDS)
     if failure is None or _crashed or (suspending and job.failure_raised):
         _report("left")
     elif not job.failure_raised:
         raise JobError(failure)
+
+
+def _end_hosted(settings: Settings, seconds: float) -> None:
+    _hosted.await_threads(seconds)
+    _hosted.await_processes(settings, seconds)
 
 
 def _report(standing: _standing.Standing, cause: str = "") -> None:
@@ -189,3 +201,6 @@ def _at_exit() -> None:
         # after Python has finished its other handlers and closed its files.
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+    # srun clears a host when its last worker has exited, though other hosts still need its server.
+    if _settings and _settings.cluster and not _settings.cluster.label:
+        _hosted.await_processes(_settings)

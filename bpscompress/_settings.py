@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from . import _limits
+from ._ancestry import setter_of
 from ._errors import ConfigError
 from ._variables import Variables
 
@@ -15,7 +16,7 @@ MAX_THREADS = 256
 
 # A launcher's private folder, which it removes when the job ends.
 JOB_FOLDER = "_BPSCOMPRESS_JOB_FOLDER"
-# Set by a launcher that runs the scheduler and the servers too.
+# The name of a launcher that runs the scheduler and the servers too.
 WHOLE_JOB = "_BPSCOMPRESS_WHOLE_JOB"
 
 # MXNet reads this as it is imported. Without it a backward pass is a few large operations of
@@ -122,7 +123,9 @@ class Trace:
 class Settings:
     cluster: Cluster | None  # None where one machine's workers exchange among themselves
     place: Place
-    launcher: str | None  # one that fixes the job's size: "mpirun", "srun" or "bpscompress run"
+    launcher: str | None  # the name of one that has fixed the job's size
+    launcher_pid: int | None  # of one whose death would leave its workers running
+    caution: str | None  # about variables that are sound, but may not be what was meant
     compute: Compute
     partition_bytes: int
     min_compress_bytes: int
@@ -170,7 +173,8 @@ def read_settings(role: str, environ: Mapping[str, str] | None = None) -> Settin
     variables = Variables(environ)
     if variables.flag("BYTEPS_ENABLE_ASYNC"):
         raise ConfigError("BYTEPS_ENABLE_ASYNC is set, but asynchronous training is not offered")
-    launcher = "bpscompress run" if variables.text(WHOLE_JOB) else None
+    launcher = variables.text(WHOLE_JOB)
+    launcher_pid = caution = None
     cluster: Cluster | None
     if role != "worker":
         place, cluster = Place(), _read_cluster(variables)
@@ -178,8 +182,17 @@ def read_settings(role: str, environ: Mapping[str, str] | None = None) -> Settin
         place = _read_place(variables)
         distributed = variables.flag("BYTEPS_FORCE_DISTRIBUTED") or place.machines > 1
         cluster = _read_cluster(variables) if distributed else None
+        others = (each for each in (_OPEN_MPI, _MPICH, _SLURM) if variables.text(each.size))
+        other = next(others, None) if place.size == 1 and not launcher else None
+        if other and variables.text(other.size) != "1":
+            caution = (
+                f"{other.name} has started several workers, but DMLC_ROLE and DMLC_NUM_WORKER make "
+                "each a job of one; unset them if the workers are to train together"
+            )
     elif found := _find_launcher(variables):
         launcher, (place, cluster) = found.name, _read_launched(variables, found)
+        if found is _OPEN_MPI and any(map(variables.text, found.job)):
+            launcher_pid = setter_of(found.rank)
     else:
         _refuse_to_train_alone(variables)
         launcher, place, cluster = None, Place(), None
@@ -187,6 +200,8 @@ def read_settings(role: str, environ: Mapping[str, str] | None = None) -> Settin
         cluster=cluster,
         place=place,
         launcher=launcher,
+        launcher_pid=launcher_pid,
+        caution=caution,
         compute=read_compute(environ, place.local_size),
         partition_bytes=min(
             variables.integer("BYTEPS_PARTITION_BYTES", PARTITION_BYTES, 1), _limits.PARTITION_BYTES
@@ -210,7 +225,8 @@ def read_resumed(machines: object, servers: object, rank: object, old: Place) ->
     same = read_settings("worker")
     if same.launcher:
         size, cluster = same.place.size, same.cluster
-        hosts = (size, old.machines)  # where there are no DMLC_* variables, either may be meant
+        # Where the user has set no DMLC_NUM_WORKER, either count may be meant.
+        hosts = (1,) if same.launcher == "bpslaunch" else (size, old.machines)
         if (
             machines not in hosts
             or rank != same.place.rank
@@ -218,7 +234,8 @@ def read_resumed(machines: object, servers: object, rank: object, old: Place) ->
         ):
             raise ConfigError(
                 f"resume({machines}, {servers}, {rank}): {same.launcher} has fixed this job's "
-                "workers, servers and ranks. For another size, start it anew or use bpslaunch"
+                "workers, servers and ranks. A job that changes its size needs a scheduler of its "
+                "own, with bpslaunch and BYTEPS_FORCE_DISTRIBUTED=1"
             )
         return same
     given = {
@@ -304,6 +321,7 @@ def _read_launched(variables: Variables, launcher: _Launcher) -> tuple[Place, Cl
         total = "SLURM_NTASKS"
     size = variables.integer(total, None, 1, _limits.WORKERS)
     if size == 1:
+        _refuse_to_train_alone(variables)
         return Place(), None
     rank = variables.integer(launcher.rank, None, 0, size - 1)
     if launcher is _SLURM:
@@ -313,9 +331,8 @@ def _read_launched(variables: Variables, launcher: _Launcher) -> tuple[Place, Cl
     local_rank = variables.integer(launcher.local_rank, None, 0, local_size - 1)
     place = Place(rank, size, local_rank, local_size)
     if local_size == size:
-        # MPICH has no name for a job, but its workers on one host have one parent.
         marks = [variables.text(name) for name in (*launcher.job, "DMLC_PS_ROOT_PORT")]
-        label = f"{marks if any(marks) else os.getppid()}"
+        label = f"{marks if any(marks) else setter_of(launcher.rank)}"  # MPICH names no job
         return place, Cluster("localhost", 0, 0, 0, size, label)
     if not variables.text("DMLC_PS_ROOT_URI") or not variables.text("DMLC_PS_ROOT_PORT"):
         raise ConfigError(

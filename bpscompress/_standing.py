@@ -4,25 +4,30 @@ An exit status cannot tell the worker that failed from those that only heard of 
 that is stuck has none.
 """
 
+import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Standing = Literal["joined", "left", "victim"]
 
 
+class Report(NamedTuple):
+    standing: Standing | None = None  # None before `init`
+    jobs: int = 0  # how many it has come to join
+    cause: str = ""  # what a victim heard
+
+
 def report(folder: str | None, local_rank: int, standing: Standing, cause: str = "") -> None:
     if folder:
+        jobs = read(folder, local_rank).jobs + (standing == "joined")
         with suppress(OSError):
             draft = Path(folder, f"worker-{local_rank}.new")
-            draft.write_bytes(f"{standing} {cause}".encode(errors="backslashreplace"))
+            draft.write_text(json.dumps(Report(standing, jobs, cause)))
             draft.replace(draft.with_suffix(""))
 
 
-def read(folder: str, local_rank: int) -> tuple[str | None, str]:
-    """The standing, which is None before `init`, and the cause that a victim heard."""
+def read(folder: str, local_rank: int) -> Report:
     with suppress(OSError):
-        text = Path(folder, f"worker-{local_rank}").read_bytes().decode()
-        standing, _, cause = text.partition(" ")
-        return standing, cause
-    return None, ""
+        return Report(*json.loads(Path(folder, f"worker-{local_rank}").read_text()))
+    return Report()

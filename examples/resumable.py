@@ -58,7 +58,9 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("checkpoints"))
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--save-every", type=int, default=100)
-    parser.add_argument("--crash-at", type=int, help="kill the last worker there, unless resumed")
+    parser.add_argument(
+        "--crash-at", type=int, help="kill the last worker there, if the folder is new"
+    )
     args = parser.parse_args()
 
     bps.init()
@@ -71,6 +73,9 @@ def main() -> None:
         {"learning_rate": 1.0, "momentum": 0.9, "wd": 1e-6},
         compression_params="topk k=1% ef=vanilla momentum=nesterov",
     )
+    first_try = bps.broadcast_object(bps.rank() == 0 and not args.folder.exists())
+    if bps.rank() == 0:
+        args.folder.mkdir(parents=True, exist_ok=True)
     first = load(args.folder, net, trainer)
     bps.broadcast_parameters(net.collect_params())
 
@@ -81,7 +86,7 @@ def main() -> None:
             loss = gluon.loss.L2Loss()(net(x), 2 * x)
         loss.backward()
         trainer.step(64)
-        if step == args.crash_at and not first and bps.rank() == bps.size() - 1:
+        if step == args.crash_at and first_try and bps.rank() == bps.size() - 1:
             os.kill(os.getpid(), signal.SIGKILL)
         if step % args.save_every == 0:
             save(args.folder, step, net, trainer)

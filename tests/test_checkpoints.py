@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -256,6 +257,29 @@ def test_a_name_that_the_checkpoint_lacks_starts_from_zero_and_the_log_says_so(s
     bps.load_state(saved)
     assert_array_equal(push(0, "v"), first)
     assert "'v' starts with no residual or momentum" in capsys.readouterr().err
+
+    bps.save_state(saved)
+    bps.shutdown()
+    bps.init()
+    bps.load_state(saved)
+    bps.declare("v", **TOPK)
+    push(1, "v")
+    bps.save_state(saved)
+    assert "the state that was loaded for 'w' has not been used" in capsys.readouterr().err
+
+
+def test_another_thread_may_exchange_uncompressed_names_meanwhile(jobs):
+    def work():
+        bps.declare("w", **TOPK)
+        push(0, size=100_000)
+        metrics = threading.Timer(0.5 * bps.rank(), push, [0, "loss"])
+        metrics.start()
+        time.sleep(0.2)
+        bps.save_state("a")
+        metrics.join()
+        return bps.stats().tensors["loss"].raw_bytes
+
+    assert jobs.run(work, BPSCOMPRESS_TIMEOUT=30) == [4000] * 2
 
 
 STORED = {

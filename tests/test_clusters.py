@@ -7,13 +7,21 @@ import signal
 import socket
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import bpscompress as bps
 from bpscompress.cli.bench.network import network
-from jobs import BPSLAUNCH, assert_all_fail, is_running, needs_namespaces, processes_using
+from jobs import (
+    BPSLAUNCH,
+    assert_all_fail,
+    is_running,
+    needs_namespaces,
+    processes_using,
+    wait_until,
+)
 from rounds import SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
 
 OPEN_MPI = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
@@ -71,16 +79,40 @@ def test_two_jobs_under_mpirun_need_no_other_command_and_do_not_meet(cluster, la
     cluster.jobs.assert_nothing_is_left()
 
 
-@pytest.mark.parametrize("victim", ["worker 0", "mpirun"])
-def test_nothing_is_left_of_a_job_under_mpirun_that_is_killed(cluster, victim):
-    cluster.variables = {}
+def test_under_mpirun_a_worker_that_has_left_is_free_and_the_others_take_their_time(cluster):
+    def work():
+        bps.barrier()
+        if bps.rank() == 0:
+            bps.shutdown()
+            Path("left").touch()
+        else:
+            wait_until(Path("left").exists)
+            time.sleep(7)
+            bps.shutdown()
+
+    cluster.variables = {"BPSCOMPRESS_TIMEOUT": 6}
+    behind_a_shell = ["sh", "-c", shlex.join(cluster.jobs.worker_command(work)) + " || exit 1"]
+    jobs = [cluster.start([*each, "-n", "2", *behind_a_shell]) for each in LAUNCHERS.values()]
+    assert [job.wait(60) for job in jobs] == [0, 0]
+    cluster.jobs.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(
+    ("victim", "number"),
+    [
+        ("worker", signal.SIGKILL),
+        ("mpirun", signal.SIGTERM),
+        ("mpirun", signal.SIGKILL),
+        ("server", signal.SIGSTOP),
+    ],
+)
+def test_nothing_is_left_of_a_job_under_mpirun_that_fails(cluster, victim, number):
+    cluster.variables = {"BPSCOMPRESS_PEER_TIMEOUT": 2}
     mpirun = cluster.start([*OPEN_MPI, "-n", "2", *cluster.jobs.worker_command(train_for_ever)])
     mpirun.wait_for("worker 0 trains")
     pid = int(mpirun.output.partition("worker 0 trains as ")[2].partition(";")[0])
-    if victim == "mpirun":
-        mpirun.terminate()
-    else:
-        os.kill(pid, signal.SIGKILL)
+    server = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[-1])
+    os.kill({"worker": pid, "mpirun": mpirun.pid, "server": server}[victim], number)
     assert mpirun.wait(60) != 0
     cluster.jobs.assert_nothing_is_left()
 

@@ -53,6 +53,10 @@ def test_it_asks_the_scheduler_without_joining_and_hides_the_secret(cluster):
             {"BPSCOMPRESS_SECRETT": "hush", "DMLC_NUM_WORKERS": 2, "BPSCOMPRESS_THREADS": 0},
             ["name it BPSCOMPRESS_SECRET", "name it DMLC_NUM_WORKER", "THREADS must be"],
         ),
+        (
+            {"DMLC_NUM_WORKER": 1, "OMPI_COMM_WORLD_SIZE": 2},
+            ["mpirun has started several workers, but DMLC_ROLE"],
+        ),
         ({}, ["no answer from 127.0.0.1"]),
         ({"DMLC_WORKER_ID": None}, ["DMLC_WORKER_ID is not set"]),
     ],
@@ -76,6 +80,19 @@ def test_a_port_that_another_program_has_and_a_framework_that_does_not_load(clus
     assert status == 1
     assert "another program listens" in output
     assert re.search(r"MXNet +PROBLEM: .*libquadmath", output)
+
+
+def test_on_a_schedulers_host_mxnet_is_tried_without_starting_its_own(cluster):
+    status, output = cluster.start(DOCTOR, DMLC_ROLE="scheduler").ended()
+    assert status == 0
+    assert "not started, and nothing else listens" in output
+
+
+@needs_namespaces
+def test_an_address_that_is_not_this_hosts(cluster):
+    doctor = ["unshare", "-rn", "sh", "-c", f"ip link set lo up; {BPSCOMPRESS} doctor"]
+    _, output = cluster.start(doctor, DMLC_ROLE="server", DMLC_NODE_HOST="10.77.0.9").ended()
+    assert "10.77.0.9 is not this host's" in output
 
 
 @needs_namespaces

@@ -3,8 +3,10 @@
 import os
 import shlex
 import signal
+import socket
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -143,6 +145,45 @@ def test_a_worker_that_never_joins_does_not_leave_the_others_waiting(jobs):
     done = jobs.call([*RUN, sys.executable, "-c", script])
     assert done.returncode == 1
     assert "worker 1 ended without calling init()" in done.stderr
+
+
+def test_nor_does_one_that_does_not_come_to_the_second_job(jobs):
+    done = jobs.launch(lambda: bps.rank() or [bps.shutdown(), bps.init()])
+    assert done.returncode == 1
+    assert "worker 1 ended without calling init()" in done.stderr
+
+
+def test_a_stray_connection_after_the_job_starts_no_new_one(jobs):
+    def work():
+        bps.shutdown()
+        time.sleep(1.5)
+        socket.create_connection(("127.0.0.1", int(os.environ["DMLC_PS_ROOT_PORT"]))).close()
+        time.sleep(1)
+        launcher = os.getppid()
+        return Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
+
+    assert len(jobs.run(work, 1)[0]) == 2  # this worker and the guardian
+
+
+def test_workers_that_multiprocessing_forked_may_end_without_shutdown(cluster):
+    script = """
+import multiprocessing, os, time, bpscompress as bps
+
+def work(rank):
+    os.environ["BYTEPS_LOCAL_RANK"] = str(rank)
+    bps.init()
+    bps.barrier()
+    time.sleep(rank)
+    rank and bps.shutdown()
+
+workers = [multiprocessing.get_context("fork").Process(target=work, args=[r]) for r in (0, 1)]
+[worker.start() for worker in workers]
+print([worker.join() or worker.exitcode for worker in workers])
+"""
+    variables = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1, "BYTEPS_LOCAL_SIZE": 2}
+    assert (
+        cluster.start([sys.executable, "-c", script], **variables).ended()[1].endswith("[0, 0]\n")
+    )
 
 
 def test_bpslaunch_ends_a_stuck_worker_when_the_job_fails_elsewhere(cluster):

@@ -87,6 +87,17 @@ def test_under_run_the_same_job_can_be_resumed_and_another_is_refused(jobs):
     assert jobs.run(work) == [[0, 1]] * 2
 
 
+def test_one_machine_under_bpslaunch_does_not_pretend_to_grow(jobs):
+    def work():
+        bps.suspend()
+        bps.resume(2, 1)
+
+    variables = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1, "BYTEPS_LOCAL_SIZE": 2}
+    done = jobs.call([BPSLAUNCH, *jobs.worker_command(work)], **variables)
+    assert done.returncode == 1
+    assert "bpslaunch has fixed this job's workers" in done.stderr
+
+
 def test_mistakes_are_named_and_leave_the_job_to_be_resumed(alone):
     with pytest.raises(bps.ConfigError, match=r"must follow suspend\(\)"):
         bps.resume(1, 1, 0)

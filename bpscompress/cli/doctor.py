@@ -6,6 +6,7 @@ import logging
 import os
 import platform
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -119,8 +120,12 @@ def _frameworks() -> Iterator[Finding]:
 
 
 def _output(command: list[str]) -> "subprocess.CompletedProcess[str] | None":
+    # Under DMLC_ROLE, merely importing MXNet would start a scheduler or a server of its own.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("DMLC_")}
     try:
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
+        return subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=60, env=env
+        )
     except (OSError, subprocess.TimeoutExpired):
         return None
 
@@ -163,6 +168,8 @@ def _job() -> Iterator[Finding]:
         source = f", by {settings.launcher}" if settings.launcher else ""
         where = f"number {place.local_rank} of {place.local_size} on this machine{source}"
         yield Finding("job", f"this is worker {place.rank} of {place.size}, and {where}")
+    if settings.caution:
+        yield Finding("job", *settings.caution.split("; "))
     yield Finding(
         "settings",
         f"partitions of {settings.partition_bytes:,} bytes, no codec under "
@@ -193,7 +200,16 @@ def _network(
         fix = "set DMLC_PS_ROOT_URI to an address that every host can reach"
         yield Finding("scheduler", f"{cluster.host!r} {what}", fix)
         return
-    yield Finding("address", f"{chosen or route} is the one that a server here offers")
+    if chosen and not _is_ours(chosen):
+        yield Finding(
+            "address", f"{chosen} is not this host's", "correct DMLC_NODE_HOST, or unset it"
+        )
+    elif role == "scheduler" and not chosen and not _is_ours(address):
+        fix = "start the scheduler there, or name the address to listen on in DMLC_NODE_HOST"
+        yield Finding("address", f"{address} (DMLC_PS_ROOT_URI) is not this host's", fix)
+        return
+    else:
+        yield Finding("address", f"{chosen or route} is the one that a server here offers")
     if addresses.is_loopback(address) and cluster.host not in (address, "localhost") and not chosen:
         fix = "set DMLC_INTERFACE here, or give DMLC_PS_ROOT_URI as an address"
         yield Finding("address", f"{cluster.host} means loopback here, unlike elsewhere", fix)
@@ -219,11 +235,21 @@ def _network(
             fix = "start it, correct DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT, or open that port"
             yield Finding("scheduler", f"no answer from {cluster}: {error.strerror or error}", fix)
         return
-    if listener == "something else":
-        fix = "choose another DMLC_PS_ROOT_PORT, on every host"
-        yield Finding("scheduler", f"another program listens at {cluster}", fix)
+    if listener in ("something else", "silent"):
+        fix = "end it, or choose another DMLC_PS_ROOT_PORT on every host"
+        frozen = ", or a scheduler that is frozen" if listener == "silent" else ""
+        yield Finding("scheduler", f"another program listens at {cluster}{frozen}", fix)
     else:
         yield from _scheduler(settings, cluster)
+
+
+def _is_ours(address: str) -> bool:
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        try:
+            probe.bind((address, 0))
+        except OSError:
+            return False
+        return True
 
 
 def _scheduler(settings: Settings, cluster: Cluster) -> Iterator[Finding]:

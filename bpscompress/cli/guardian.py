@@ -14,11 +14,8 @@ from contextlib import suppress
 _GRACE_SECONDS = 3.0
 
 
-def state_of(pid: int) -> str:
-    """The letter that `ps` shows. A process that has gone counts as a zombie."""
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b") ")[2][:1].decode() or "Z"
-    return "Z"
+def _has_ended(pid: int) -> bool:
+    return not os.path.exists(f"/proc/{pid}/cwd")  # which not even a zombie has
 
 
 def signal_group(group: int, number: int) -> bool:
@@ -37,7 +34,7 @@ def main(folder: str) -> None:
     # second one could interrupt a worker that is saving.
     led, deadline = set(groups), time.monotonic() + _GRACE_SECONDS
     while groups and time.monotonic() < deadline:
-        for group in [group for group in led if state_of(group) == "Z"]:
+        for group in [group for group in led if _has_ended(group)]:
             led.remove(group)
             signal_group(group, signal.SIGTERM)
         groups = {group for group in groups if signal_group(group, signal.SIGCONT)}

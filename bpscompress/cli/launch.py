@@ -49,7 +49,13 @@ def run_job(
     return _run_once(workers, servers, command, output).status
 
 
-def _run_once(workers: int, servers: int, command: Sequence[str], output: Output) -> _Ending:
+def _run_once(
+    workers: int,
+    servers: int,
+    command: Sequence[str],
+    output: Output,
+    launcher: str = "bpscompress run",
+) -> _Ending:
     env = {name: value for name, value in os.environ.items() if name not in _CLUSTER_VARIABLES}
     if not env.get("BPSCOMPRESS_SECRET", "").strip():
         env["BPSCOMPRESS_SECRET"] = new_secret()
@@ -62,7 +68,7 @@ def _run_once(workers: int, servers: int, command: Sequence[str], output: Output
             "DMLC_WORKER_ID": "0",
             "DMLC_NUM_SERVER": str(servers),
             "BYTEPS_FORCE_DISTRIBUTED": "1",
-            WHOLE_JOB: "1",
+            WHOLE_JOB: launcher,
         }
         return _launch(command, env, workers, output, listener)
 
@@ -76,7 +82,7 @@ def run_machine(command: Sequence[str]) -> int:
     if workers > 1 and os.environ.get("BYTEPS_GLOBAL_RANK"):
         raise ConfigError(f"BYTEPS_GLOBAL_RANK names one worker, but this machine runs {workers}")
     if settings.cluster is None and workers > 1:
-        return run_job(workers, 1, command)
+        return _run_once(workers, 1, command, print_tagged, "bpslaunch").status
     return _launch(command, os.environ, workers, print_tagged, None).status
 
 
@@ -119,7 +125,8 @@ def _launch(
         while any(worker.status is None for worker in workers) and not watch.trouble():
             supervisor.pump()
             # A worker that knocks after the job has ended is calling init() again.
-            if listener and roles[0].status == 0 and select.select([listener], [], [], 0)[0]:
+            knocked = listener and roles[0].status == 0 and select.select([listener], [], [], 0)[0]
+            if listener and knocked and watch.anyone_joins():
                 roles = _start_roles(supervisor, env, listener)
         status, verdict = watch.conclude()
         supervisor.wait([role for role in roles if not role.frozen], 0.5 if verdict else 0)

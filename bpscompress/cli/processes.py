@@ -17,6 +17,7 @@ from functools import partial
 from types import FrameType, TracebackType
 from typing import IO, Any
 
+from .._ancestry import state_of
 from .._errors import ConfigError
 from . import guardian
 from .roles import heeded_signals
@@ -50,7 +51,7 @@ class Child:
 
     @property
     def frozen(self) -> bool:
-        return self.status is None and guardian.state_of(self.process.pid) == "T"
+        return self.status is None and state_of(self.process.pid) == "T"
 
     @property
     def status(self) -> int | None:
@@ -139,7 +140,7 @@ class Supervisor:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=True,  # Ctrl-C reaches us alone, and we choose the order
-                preexec_fn=_die_with_parent(),
+                preexec_fn=on_parents_death(signal.SIGTERM),  # the guardian sees to the rest
             )
         except OSError as error:
             hint = f"; did you mean `python {command[0]}`?" if command[0].endswith(".py") else ""
@@ -226,8 +227,8 @@ def _signal_group(child: Child, number: int) -> None:
     guardian.signal_group(child.process.pid, number)
 
 
-def _die_with_parent() -> Callable[[], object] | None:
-    """Ends the child if the launcher is killed. The guardian sees to what the child started."""
+def on_parents_death(number: int) -> Callable[[], object] | None:
+    """What a process calls to get that signal then."""
     if sys.platform != "linux":
         return None
-    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGTERM))
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(number))

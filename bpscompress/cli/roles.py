@@ -40,18 +40,15 @@ def run_scheduler(fd: int | None = None) -> int:
 
 
 def run_server() -> int:
-    serve(*_begin("server"))
+    settings, cluster = _begin("server")
+    choose_kernels(settings.compute.kernels)
+    Server(ZmqServerLink(settings, cluster), settings).run()
     return 0
 
 
 def prepare(settings: Settings) -> None:
     start_logging(settings.log_level)
     sockets.allow_descriptors(2 * _limits.WORKERS)
-
-
-def serve(settings: Settings, cluster: Cluster) -> None:
-    choose_kernels(settings.compute.kernels)
-    Server(ZmqServerLink(settings, cluster), settings).run()
 
 
 def _begin(role: str) -> tuple[Settings, Cluster]:

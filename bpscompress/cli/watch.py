@@ -44,7 +44,7 @@ class Watch:
             return 0, None
         failed = [child for child in supervisor.ended if child.status]
         culprit = min(failed, key=self._innocence, default=None)
-        cause = next((cause for _, cause in self._standings() if cause), None)
+        cause = next((report.cause for _, report in self._reports() if report.cause), None)
         if culprit is None:
             return 1, f"the job has failed, so this machine's workers were ended: {cause}"
         if cause and self._innocence(culprit) > 1:
@@ -52,16 +52,21 @@ class Watch:
         who = f"worker {culprit.tag}" if culprit in workers else culprit.tag
         return culprit.status or 1, f"{who} (pid {culprit.process.pid}) {culprit.ending}"
 
-    def _standings(self) -> list[tuple[str | None, str]]:
-        return [_standing.read(self._supervisor.folder, i) for i in range(len(self._workers))]
+    def anyone_joins(self) -> bool:
+        return bool(self._standing_as("joined"))
 
-    def _standing_as(self, wanted: _standing.Standing | None) -> list[Child]:
-        pairs = zip(self._workers, self._standings(), strict=True)
-        return [worker for worker, (standing, _) in pairs if standing == wanted]
+    def _reports(self) -> list[tuple[Child, _standing.Report]]:
+        folder = self._supervisor.folder
+        return [(worker, _standing.read(folder, i)) for i, worker in enumerate(self._workers)]
+
+    def _standing_as(self, wanted: _standing.Standing) -> list[Child]:
+        return [worker for worker, report in self._reports() if report.standing == wanted]
 
     def _deserters(self) -> list[Child]:
-        gone = [worker for worker in self._standing_as(None) if worker.status == 0]
-        return gone if gone and self._standing_as("joined") else []
+        """Those that have ended, although another has come for a job that they never joined."""
+        reports = self._reports()
+        latest = max((each.jobs for _, each in reports if each.standing == "joined"), default=0)
+        return [worker for worker, each in reports if worker.status == 0 and each.jobs < latest]
 
     def _innocence(self, child: Child) -> int:
         if child in self._workers:

@@ -35,6 +35,7 @@ class Catalog:
         self._cautions: set[str] = set()
         self._sizes: dict[str, int] = {}  # those that a front end knows beforehand
         self._loaded: dict[str, tuple[Held, list[State]]] = {}  # until their first exchange
+        self._to_report = 0  # how many were loaded, on rank 0, until the log has named the rest
         self._from_zero: str | None = None  # why a name without state may be a surprise
 
     def spec(self, name: str) -> Spec:
@@ -65,7 +66,7 @@ class Catalog:
             warn(caution)
         if spec != known:
             self._plans.pop(name, None)
-        self._specs[name] = spec
+        self._specs[name] = PLAIN if spec == PLAIN else spec  # callers compare by identity
         if size:
             self._sizes[name] = size
 
@@ -115,11 +116,21 @@ class Catalog:
     def states(self) -> list[tuple[Held, list[State]]]:
         """All that is remembered between rounds, by name."""
         found = dict(self._loaded)
-        for name, plan in self._plans.items():
+        for name, plan in list(self._plans.items()):
             if (layout := plan.signature.layout).spec != PLAIN:
                 states = [partition.state for partition in plan.partitions]
                 found[name] = Held(layout, plan.signature.average), states
         return [found[name] for name in sorted(found)]
+
+    def report_unclaimed(self) -> None:
+        """Once some loaded names are in use, those that are not may be a sign of a mix-up."""
+        if 0 < len(self._loaded) < self._to_report:
+            self._to_report = 0
+            log.warning(
+                "the state that was loaded for %s has not been used. Are the trainers made in the "
+                "same order as before?",
+                listed(map(repr, self._loaded), 3),
+            )
 
     def difference(self, held: Held) -> str | None:
         """Why that state does not fit, as far as is known before the name's next exchange."""
@@ -137,6 +148,7 @@ class Catalog:
         self._loaded = {held.layout.name: (held, each) for held, each in states}
         self._from_zero = None
         if self._settings.place.rank == 0:
+            self._to_report = len(states)
             self._from_zero = f"the checkpoint in {folder} does not have that name"
         for name, plan in list(self._plans.items()):
             if name in self._loaded:

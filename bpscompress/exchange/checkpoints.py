@@ -27,6 +27,7 @@ _ERRORS = {kind.__name__: kind for kind in (Error, ConfigError, PayloadError)}
 
 def save(job: Job, folder: Any) -> None:
     with job.at_rest() as catalog, ExitStack() as stack:
+        catalog.report_unclaimed()
         states = catalog.states()
         manifest = Manifest(job.place.size, [held for held, _ in states], job.notes)
         encoded = manifest.encode()
@@ -83,6 +84,8 @@ def load(job: Job, folder: Any) -> None:
         ((folder, encoded),) = job.gather_objects(word, "load_state()", 0)
         try:
             manifest = Manifest.decode(encoded)
+            for declare in filter(None, (each() for each in job.before_loading)):
+                declare()
             if difference := next(filter(None, map(catalog.difference, manifest.tensors)), None):
                 raise ConfigError(difference)
         except Error as error:
@@ -92,13 +95,8 @@ def load(job: Job, folder: Any) -> None:
         # From here on the state changes, so a read that fails has to end the job.
         try:
             forms = [held.forms(on_server=False) for held in manifest.tensors]
-            pieces = list(_deal(job, source, manifest.size(on_server=False)))[::-1]
-            received = iter(
-                records.recut(
-                    (pieces.pop() for _ in range(len(pieces))),
-                    [form.size for each in forms for form in each],
-                )
-            )
+            pieces = _deal(job, source, manifest.size(on_server=False))
+            received = records.recut(pieces, [form.size for each in forms for form in each])
             states = [[records.unpack(next(received), form) for form in each] for each in forms]
             names = {held.layout.name for held in manifest.tensors}
             stale = [held for held, _ in catalog.states() if held.layout.name not in names]

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from threading import RLock
 from typing import Any, NoReturn
+from weakref import WeakMethod
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from .._errors import ConfigError, JobError
 from .._log import counted, log
 from .._settings import Settings
 from ..compression.partition import Array, check_dtype, checked_rate
-from ..compression.spec import Spec
+from ..compression.spec import PLAIN, Spec
 from ..transport.link import WorkerLink
 from . import objects
 from .catalog import Catalog, Form
@@ -44,7 +45,9 @@ class Job:
         self.pid = _pid
         self.resumes = self.loads = 0  # how often it was resumed, and loaded a checkpoint
         self._on_failure = on_failure
+        self.before_loading: list[WeakMethod[Callable[[], None]]] = []  # they update declarations
         self._lock = RLock()
+        self._rest = RLock()  # held while a checkpoint is saved or loaded
         self._catalog = Catalog(settings)
         self._names: set[str] = set()
         self._announced: set[Spec] = set()
@@ -107,11 +110,13 @@ class Job:
 
     @contextmanager
     def at_rest(self) -> Iterator[Catalog]:
-        """Inside, no exchange is under way on this worker, and no other thread starts a sum."""
+        """Inside, no exchange of a compressed name is under way, and no other thread starts one.
+        Other calls go on, or a thread that reports metrics could bring on a deadlock."""
         self.check()
-        with self._lock:
+        with self._rest:
             for operation in self.pipeline.unfinished():
-                operation.outcome.wait()
+                if isinstance(operation, Sum) and operation.signature.layout.spec != PLAIN:
+                    operation.outcome.wait()
             yield self._catalog
 
     def announce(self, forms: Mapping[str, Form | None]) -> None:
@@ -147,7 +152,7 @@ class Job:
         self.check()
         check_dtype(self._admit(name), form[0])
         rate, priority = checked_rate(name, lr), _integer(name, "priority", priority)
-        with self._lock:
+        with self._lock if self._catalog.spec(name) is PLAIN else self._rest, self._lock:
             plan = self._catalog.plan(name, form, bool(average))
             spec = plan.signature.layout.spec
             if announce and spec not in self._announced and (spec.lossy or not self._announced):

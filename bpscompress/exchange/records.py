@@ -1,7 +1,7 @@
 """A partition's state as bytes, as a checkpoint holds it. docs/formats.md describes them."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -105,7 +105,7 @@ def merge(records: Iterable[bytearray], divisor: float) -> bytearray:
     return result
 
 
-def recut(pieces: Iterable[Bytes], sizes: Sequence[int]) -> Iterable[bytearray]:
+def recut(pieces: Iterable[Bytes], sizes: Sequence[int]) -> Iterator[bytearray]:
     """The same bytes in pieces of these sizes."""
     source, rest = iter(pieces), memoryview(b"")
     for size in sizes:

@@ -1,14 +1,17 @@
 """The wrapper for the Module API, which exchanges inside the optimizer's update."""
 
+import copy
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from .._errors import ConfigError
 from .._lifecycle import current
 from ..compression.parse import Params
 from ..compression.spec import Spec
-from . import _engine, _momentum
+from . import _engine, _momentum, _succession
 from ._compression import general_keys, positive
 from ._engine import NDArray
 from ._import import mx
@@ -23,7 +26,8 @@ class _Own:
     keys: dict[str, Any]
     predivide: float
     momentum: float | None
-    number: int | None = None
+    restored: bool = False  # from saved states, and not used since
+    claim: _succession.Claim | None = None
     tensors: dict[Any, tuple[str, Spec]] = field(default_factory=dict)
 
 
@@ -68,7 +72,14 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
                 f"this release cannot read a saved optimizer of format {state['version']}"
             )
         own = _Own(state["keys"], state["predivide"], _momentum.sgd_momentum(state["optimizer"]))
+        own.restored = True
         self.__dict__.update(_optimizer=state["optimizer"], _own=own)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedOptimizer":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin._own.restored = False  # it is another optimizer, with names of its own
+        return twin
 
     def create_state(self, index: Any, weight: NDArray) -> Any:
         return self._optimizer.create_state(index, weight)
@@ -92,6 +103,11 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
             for index in optimizer.param_dict or optimizer.idx2name:
                 job.declare(*self._tensor(index))
         names, specs = zip(*map(self._tensor, indices), strict=True)
+        assert self._own.claim is not None
+        has_history = self._own.restored and optimizer.num_update > optimizer.begin_num_update
+        everyones = (spec for _, spec in self._own.tensors.values())
+        self._own.claim.check_loaded_together(job, has_history, everyones)
+        self._own.restored = False
         if any(spec.mu is not None for spec in specs):
             _momentum.check_momentum_unchanged(optimizer, self._own.momentum)
         work, rescales = [], []
@@ -122,11 +138,14 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
     def _tensor(self, index: Any) -> tuple[str, Spec]:
         own, optimizer = self._own, self._optimizer
         if index not in own.tensors:
-            if own.number is None:
-                own.number = current().next_number("wrapper")
+            if own.claim is None:
+                job, params = current(), tuple(map(weakref.ref, optimizer.param_dict.values()))
+                identity = params or tuple(optimizer.idx2name.values())
+                number = partial(job.next_number, "wrapper")
+                own.claim = _succession.claim(job, identity, number, own.restored and bool(params))
             param = optimizer.param_dict.get(index)
             label = str(param.name if param else optimizer.idx2name.get(index, index))
-            name = f"{own.number}/{label}"
+            name = f"{own.claim.names}/{label}"
             if any(name == taken for taken, _ in own.tensors.values()):
                 name += f"#{index}"  # a module lists a parameter once for each device
             own.tensors[index] = name, _momentum.spec_for(label, param, own.keys, optimizer)

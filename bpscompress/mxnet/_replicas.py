@@ -1,12 +1,16 @@
-"""Makes parameters equal on all workers, although their shapes may be known only on some."""
+"""Makes replicas equal: parameters, although their shapes may be known only on some workers, and
+optimizers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ..exchange.job import Job
 from . import _engine
 from ._engine import NDArray
+from ._import import mx
 
 Parameter = Any
 
@@ -63,3 +67,28 @@ class BroadcastOnInit:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the net may be used on one worker alone, so it waits for no broadcast."""
         return partial(type(self._param)._init_impl, memo[id(self._param)])
+
+
+def broadcast_optimizer(job: Job, name: str, updaters: Sequence[Any], root: int) -> None:
+    """Its states, its counts of updates and its plain numbers, such as the rate."""
+    optimizer, own = updaters[0].optimizer, None
+    if job.place.rank == root:
+        numbers = {
+            key: value for key, value in vars(optimizer).items() if type(value) in (int, float)
+        }
+        states = _mapped(list(updaters[0].states.items()), mx.nd.NDArray, mx.nd.NDArray.asnumpy)
+        own = numbers, optimizer._index_update_count, states
+    ((numbers, counts, states),) = job.gather_objects(own, name, root)
+    vars(optimizer).update(numbers)
+    for on_device in optimizer._all_index_update_counts.values():
+        on_device.clear()
+        on_device.update(counts)
+    for updater in updaters:
+        updater.states = dict(_mapped(states, np.ndarray, lambda a: mx.nd.array(a, dtype=a.dtype)))
+        updater.states_synced = dict.fromkeys(updater.states, False)  # so they go to their device
+
+
+def _mapped(state: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if isinstance(state, tuple | list):
+        return type(state)(_mapped(each, kind, change) for each in state)
+    return change(state) if isinstance(state, kind) else state

@@ -6,17 +6,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakMethod
 
 import numpy as np
 
 from .._api import Handle
 from .._errors import ConfigError
 from .._lifecycle import current
-from .._log import listed
+from .._log import listed, log
 from ..compression.parse import Params
 from ..compression.partition import Array
 from ..compression.spec import Spec
-from . import _engine, _momentum, _replicas
+from . import _engine, _momentum, _replicas, _succession
 from ._compression import Compression, general_keys, positive
 from ._import import mx
 from ._optimizer import DistributedOptimizer
@@ -66,18 +67,19 @@ class DistributedTrainer(mx.gluon.Trainer):
             # Only a kvstore needs this link, and a job behind it would make the net uncopyable.
             param._trainer = None
 
-        trained = self._trained()
-        specs = [self._read_spec(index) for index in trained]  # before a number is used up
-        self._label, self._names, self._value_names = self._choose_names(prefix)
-        for index, spec in zip(trained, specs, strict=True):
-            shape = self._params[index].shape or [0]
-            job.declare(self._names[index], spec, size=math.prod(max(n, 0) for n in shape))
-
+        for index in self._trained():
+            self._read_spec(index)  # fails before a number is used up
+        identity = prefix, *(param.name for param in self._params)
+        self._claim = _succession.claim(job, identity, lambda: self._choose_names(prefix))
+        self._label, self._names, self._value_names = self._claim.names
         self._specs: dict[int, Spec] = {}  # fixed at each parameter's first exchange
+        self._declare(revise=self._claim.inherited)
+        job.before_loading.append(WeakMethod(self._declare))
+
         self._moved: dict[int, float] = {}  # the momenta that went in front of the codec
         self._momentum = _momentum.sgd_momentum(self._optimizer)
         self._updaters = [_momentum.Updater(self._optimizer, self._moved) for _ in self._contexts]
-        self._resumes, self._loads = job.resumes, 0  # those of the job that it has seen
+        self._resumes = job.resumes - self._claim.inherited  # those that it has caught up with
         self._states_loaded = False
         self._awaiting_update: list[int] | None = None  # what allreduce_grads() found fresh
         self._warned: set[str] = set()
@@ -156,21 +158,25 @@ class DistributedTrainer(mx.gluon.Trainer):
         gradient. `momentums_batch` is the batch sizes behind the momentum, weighted as it is."""
         return self._job.notes.setdefault(self._label, {"unit": 1.0})
 
-    def _check_loaded_together(self) -> None:
-        """Only the next exchange can tell, since `load_state` may follow `load_states`."""
-        alone = self._states_loaded and self._loads == self._job.loads
-        self._states_loaded, self._loads = False, self._job.loads
-        if alone and any(spec.ef or spec.mu is not None for spec in self._specs.values()):
-            self._warn_once(
-                "saved trainer states hold neither residuals nor the momentum in front of the "
-                "codec, so in a new job those start from zero; call bps.save_state() and "
-                "bps.load_state() too"
-            )
+    def _declare(self, revise: bool = True) -> None:
+        """What is known so far of the parameters that have not been exchanged."""
+        for index in self._trained():
+            if index not in self._specs and not self._claim.passed_on:
+                size = math.prod(max(length, 0) for length in self._params[index].shape or [0])
+                self._job.declare(
+                    self._names[index], self._read_spec(index), revise=revise, size=size
+                )
 
     def _init_params(self) -> None:
         """Broadcasts the parameters that any worker has initialised since the last call."""
-        if self._resumes != self._job.resumes:  # some workers may be new
-            self._job.checked_root("DistributedTrainer", self.root_rank)
+        job, root = self._job, self.root_rank
+        if resumed := self._resumes != job.resumes:  # some workers may be new
+            if self._claim.passed_on:
+                raise ConfigError(
+                    "a trainer that was built after resume() has taken this one's place; "
+                    "to use both, give that one a prefix"
+                )
+            job.checked_root("DistributedTrainer", root)
             self._resumes, self._awaiting_update = self._job.resumes, None
             self._params_to_init: list[Parameter] = list(self._params)
         if not self._params_to_init:
@@ -178,9 +184,17 @@ class DistributedTrainer(mx.gluon.Trainer):
         waiting = set(self._params_to_init)
         named = {n: p for n, p in zip(self._value_names, self._params, strict=True) if p in waiting}
         own = [param.name for param in self._params]
-        message = self._names, own, self._order, _replicas.known_shapes(named)
-        everyone = self._job.gather_objects(message, f"{self._label}/shapes()")
-        for rank, (names, theirs, order, _) in enumerate(everyone):
+        updates = self._optimizer.num_update - self._optimizer.begin_num_update
+        updates += self._claim.inherited  # its parameters have been trained, if not by it
+        message = self._label, self._names, own, self._order, resumed, updates
+        # Under one name, so that workers who come with different trainers find out.
+        everyone = job.gather_objects((message, _replicas.known_shapes(named)), "trainer/shapes()")
+        for rank, ((label, names, theirs, order, *_), _) in enumerate(everyone):
+            if label != self._label:
+                job.fail(
+                    f"is at trainer {self._label!r}, and worker {rank} at trainer {label!r}. Make "
+                    "and use trainers in the same order on all workers, or give each a prefix"
+                )
             # The first trainer goes by place, so other names will do if they sort the same way.
             if names != self._names or (theirs != own and order != self._order):
                 self._job.fail(
@@ -188,8 +202,18 @@ class DistributedTrainer(mx.gluon.Trainer):
                     f"has {listed(sorted(set(theirs) ^ set(own)), 4)}. Give each block a prefix "
                     "if the workers do not all build the same ones"
                 )
-        ready = _replicas.catch_up(named, [shapes for *_, shapes in everyone])
-        _replicas.broadcast_values(self._job, ready, self.root_rank)
+        if any(resumed for (*_, resumed, _), _ in everyone):
+            counts = [updates for (*_, updates), _ in everyone]
+            if not counts[root] and any(counts):
+                root = counts.index(max(counts))
+                if job.place.rank == root:
+                    log.info("the root is new, so training goes on from worker %d's replica", root)
+            if counts[root] and not updates:  # its gradients are those of untrained weights
+                for param in (p for p in self._params if not p._deferred_init):
+                    param.zero_grad()
+            _replicas.broadcast_optimizer(job, f"{self._label}/optimizer()", self._updaters, root)
+        ready = _replicas.catch_up(named, [shapes for _, shapes in everyone])
+        _replicas.broadcast_values(job, ready, root)
         self._params_to_init = [p for p in named.values() if p._deferred_init]
 
     def _apply(self, rescale: float, correction: float, ignore_stale_grad: bool) -> None:
@@ -214,7 +238,8 @@ class DistributedTrainer(mx.gluon.Trainer):
         """Leaves `after` times the workers' mean of `before` times the gradient."""
         job = self._job
         job.check()
-        self._check_loaded_together()
+        self._claim.check_loaded_together(job, self._states_loaded, self._specs.values())
+        self._states_loaded = False
         grads = [self._params[index].list_grad() for index in indices]
         names = [self._names[index] for index in indices]
         forms = [_engine.form_of(name, each[0]) for name, each in zip(names, grads, strict=True)]

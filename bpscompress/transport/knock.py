@@ -3,7 +3,7 @@
 import socket
 from typing import Literal
 
-Listener = Literal["with a secret", "without a secret", "something else"]
+Listener = Literal["with a secret", "without a secret", "something else", "silent"]
 
 # A ZMTP signature and major version, to which a ZeroMQ socket replies with its mechanism.
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03"
@@ -11,7 +11,7 @@ _MECHANISMS: dict[bytes, Listener] = {b"CURVE": "with a secret", b"NULL": "witho
 
 
 def knock(endpoint: str, seconds: float) -> Listener:
-    """Raises `OSError` if nothing listens, or if it says nothing in time."""
+    """Raises `OSError` if nothing listens."""
     kind, _, where = endpoint.partition("://")
     host, _, port = where.rpartition(":")
     family = socket.AF_UNIX if kind == "ipc" else socket.AF_INET6 if "[" in host else socket.AF_INET
@@ -19,8 +19,11 @@ def knock(endpoint: str, seconds: float) -> Listener:
         probe.settimeout(seconds)
         probe.connect("\0" + where[1:] if kind == "ipc" else (host.strip("[]"), int(port)))
         probe.sendall(_GREETING)
-        with probe.makefile("rb") as stream:
-            reply = stream.read(32)
+        try:
+            with probe.makefile("rb") as stream:
+                reply = stream.read(32)
+        except TimeoutError:
+            return "silent"
     return _MECHANISMS.get(reply[12:].rstrip(b"\0"), "something else")
 
 

@@ -122,7 +122,8 @@ class Member:
 
     def leave(self) -> None:
         self.send({"type": "leave"})
-        if not self._await("stop", self._settings.peer_timeout + _VERDICT_SECONDS):
+        # Heartbeats find a dead scheduler sooner. A live one may be waiting for worker 0's GIL.
+        if not self._await("stop", self._settings.timeout):
             raise self._scheduler_lost()
 
     def _ask(self, question: Control, answer: str) -> Control:
@@ -153,7 +154,7 @@ class Member:
         both: dict[Any, int] = {self._socket: zmq.POLLIN, self._monitor: zmq.POLLIN}
         while True:
             left = deadline - time.monotonic()
-            zmq.select(list(both), [], [], max(left, 0))
+            zmq.select(list(both), [], [], min(max(left, 0), 1))
             if any(message["type"] == kind for message in self.read(both)):
                 return True
             if left <= 0:
@@ -181,7 +182,7 @@ class Member:
         self._hang_ups += 1
         why = "it is no scheduler"
         with suppress(OSError):
-            if (listener := knock(self._endpoint, 1)) != "something else":
+            if (listener := knock(self._endpoint, 1)) not in ("something else", "silent"):
                 self._refusals += 1
                 why = secret_problem(listener, bool(self._settings.secret))
                 why += ". Set the same one on all hosts"

@@ -37,6 +37,10 @@ class Scheduler:
             raise
         self._monitor = self._sockets.monitor(self._sockets.watch(self._socket))
 
+    @property
+    def running(self) -> bool:
+        return self._membership.running
+
     def run(self) -> None:
         """Returns when all workers have left, and raises `JobError` if the job fails."""
         try:

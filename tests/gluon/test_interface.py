@@ -125,7 +125,7 @@ def test_saved_states_load_and_say_what_they_lack(tmp_path):
     trainer.load_states(str(tmp_path / "states"))
     with pytest.warns(UserWarning, match="neither residuals nor the momentum") as warned:
         weights = m.train(net, trainer, [3, 4])
-    assert len(warned) == 1
+    assert [each.filename for each in warned if each.category is UserWarning] == [m.__file__]
     assert_allclose(weights, gluons_nag(5), atol=1e-6)
 
 

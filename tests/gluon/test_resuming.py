@@ -61,6 +61,59 @@ def test_resumed_training_has_the_bits_of_training_that_never_stopped(jobs):
     assert jobs.run(resumed, 2, 3, **COMPRESS_ALL) == expected
 
 
+def test_a_distributed_optimizer_goes_back_to_a_checkpoint_under_its_own_names(alone, tmp_path):
+    net = m.mlp()
+    sgd = mx.optimizer.SGD(learning_rate=0.1, momentum=0.9)
+    wrapped = bps.DistributedOptimizer(sgd, compression_params=TOPK | {"momentum": "nesterov"})
+    trainer = mx.gluon.Trainer(net.collect_params(), wrapped)
+    m.train(net, trainer, 3)
+    bps.save_state(tmp_path)
+    net.save_parameters(f"{tmp_path}/net")
+    trainer.save_states(f"{tmp_path}/trainer")
+    expected = m.train(net, trainer, [3, 4])
+
+    net.load_parameters(f"{tmp_path}/net")
+    trainer.load_states(f"{tmp_path}/trainer")
+    bps.load_state(tmp_path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*start from zero")
+        assert m.train(net, trainer, [3, 4]).tobytes() == expected.tobytes()
+    trainer.load_states(f"{tmp_path}/trainer")
+    with pytest.warns(UserWarning, match="start from zero") as warned:
+        m.train(net, trainer, 2)
+    assert sum(each.category is UserWarning for each in warned) == 1
+
+
+def test_attributes_set_after_the_trainer_was_made_count_at_loading(alone, tmp_path):
+    def make():
+        net = m.mlp()
+        trainer = bps.DistributedTrainer(net.collect_params(), "sgd", None, 0, TOPK)
+        net[0].weight.byteps_compressor_k = 3
+        return net, trainer
+
+    net, trainer = make()
+    m.train(net, trainer, 2)
+    bps.save_state(tmp_path)
+    net.save_parameters(f"{tmp_path}/net")
+    expected = m.train(net, trainer, [2])
+    bps.shutdown()
+    bps.init()
+    net, trainer = make()
+    bps.load_state(tmp_path)
+    net.load_parameters(f"{tmp_path}/net")
+    assert m.train(net, trainer, [2]).tobytes() == expected.tobytes()
+
+
+def test_workers_that_come_with_different_trainers_fail_at_once(jobs):
+    def work():
+        for _ in range(1 + bps.rank()):
+            net = m.mlp()
+            trainer = bps.DistributedTrainer(net.collect_params(), "sgd")
+        m.train(net, trainer, 1)
+
+    assert "Make and use trainers in the same order" in jobs.launch(work).stderr
+
+
 def test_another_models_checkpoint_is_refused_at_loading(alone, tmp_path):
     net = m.mlp()
     m.train(net, bps.DistributedTrainer(net.collect_params(), "sgd", None, 0, TOPK), 1)
@@ -117,30 +170,40 @@ def test_a_fault_reaches_workers_that_wait_inside_the_engine(cluster, index, nam
     assert_all_fail(roles, f": {name} ")
 
 
-def test_a_trainer_outlasts_a_failed_job_and_takes_in_a_newcomer(cluster):
-    def make():
-        net = m.mlp(seed=bps.rank())
-        return net, bps.DistributedTrainer(net.collect_params(), "sgd", None, 0, TOPK)
+@pytest.mark.parametrize(
+    ("optimizer", "victim", "rebuilt"), [("adam", 1, False), ("nag", 0, False), ("nag", 0, True)]
+)
+def test_training_outlasts_a_failed_job_and_takes_in_a_newcomer(
+    cluster, optimizer, victim, rebuilt
+):
+    def make(net=None):
+        net = net or m.mlp(seed=bps.rank())
+        options = {"learning_rate": 0.02} | ({"momentum": 0.9} if optimizer == "nag" else {})
+        return net, bps.DistributedTrainer(
+            net.collect_params(), optimizer, options, 0, "quantize ef=vanilla"
+        )
 
     def finish(net, trainer):
         total = bps.allreduce(mx.nd.ones(1), average=False).asscalar()
         weights = m.train(net, trainer, 3).tobytes()
         assert (total, bps.allgather_object(weights)) == (2, [weights] * 2)
+        assert m.accuracy(net) > 0.85
 
     def veteran():
         net, trainer = make()
         bps.allreduce(mx.nd.ones(1))
-        m.train(net, trainer, 2)
-        if bps.rank() == 1:
+        m.train(net, trainer, 150)
+        trainer.set_learning_rate(0.01)
+        if bps.rank() == victim:
             signal.raise_signal(signal.SIGKILL)
-        with pytest.raises(bps.JobError, match="worker 1"):
+        with pytest.raises(bps.JobError, match=f"worker {victim}"):
             m.train(net, trainer, 2)
         bps.suspend()
-        bps.resume(2, 1, 0)
-        finish(net, trainer)
+        bps.resume(2, 1)
+        finish(*make(net) if rebuilt else (net, trainer))
 
     cluster.variables |= COMPRESS_ALL
-    scheduler, _, survivor, _ = cluster.everyone(veteran)
+    scheduler, _, *workers = cluster.everyone(veteran)
     assert scheduler.wait(60) == 1
-    roles = [cluster.scheduler(), cluster.server(), cluster.worker(lambda: finish(*make()), 1)]
-    assert [role.wait(60) for role in (survivor, *roles)] == [0] * 4
+    roles = [cluster.scheduler(), cluster.server(), cluster.worker(lambda: finish(*make()), victim)]
+    assert [role.wait(60) for role in (workers[1 - victim], *roles)] == [0] * 4

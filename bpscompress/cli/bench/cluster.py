@@ -56,7 +56,7 @@ class Cluster:
 
     def run(self, command: Sequence[str], listener: Listener) -> None:
         """Runs one bpscompress job, with `command` as each worker."""
-        env = {"BYTEPS_FORCE_DISTRIBUTED": "1", WHOLE_JOB: "1"}
+        env = {"BYTEPS_FORCE_DISTRIBUTED": "1", WHOLE_JOB: "bpscompress bench"}
         if self.encrypted:
             env["BPSCOMPRESS_SECRET"] = new_secret()
         roles = {role: own_module("bpscompress", role) for role in ("scheduler", "server")}
