@@ -135,9 +135,10 @@ def test_no_process_or_namespace_outlives_the_benchmark(jobs, number):
     with subprocess.Popen([BPSCOMPRESS, *EXCHANGE, *words], env=jobs.env(), cwd=jobs.cwd) as bench:
         children = Path(f"/proc/{bench.pid}/task/{bench.pid}/children")
         wait_until(
-            lambda: list(jobs.tmp.glob("**/lr.s")) and len(children.read_text().split()) == 8
+            lambda: list(jobs.tmp.glob("**/lr.s")) and len(children.read_text().split()) == 9
         )
         started = children.read_text().split()
         bench.send_signal(number)
     assert bench.returncode in (128 + number, -signal.SIGKILL)
     wait_until(lambda: not any(map(is_running, started)))
+    jobs.assert_nothing_is_left()
