@@ -1,8 +1,11 @@
 """The package as others get it: built from its sdist, installed afresh, used elsewhere."""
 
+import platform
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 from jobs import ROOT
 
@@ -18,7 +21,7 @@ except ImportError as error:
 """
 
 
-def test_a_wheel_built_from_the_sdist_runs_a_job_with_no_framework(jobs):
+def test_a_wheel_built_from_the_sdist_runs_with_no_framework_and_with_one_that_comes_later(jobs):
     source, venv = jobs.folder / "source", jobs.folder / "venv"
     shutil.copytree(
         ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info")
@@ -35,6 +38,16 @@ def test_a_wheel_built_from_the_sdist_runs_a_job_with_no_framework(jobs):
     assert done.returncode == 0, done.stderr
     assert "[1] 0.5 True" in done.stdout
     assert 'pip install ".[mxnet]"' in done.stdout
+
+    if platform.machine() == "x86_64":  # then MXNet arrives, and brings another NumPy
+        (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+        script += "import bpscompress; print(bpscompress.__file__)"
+        done = jobs.call(
+            [venv / "bin/python", "-c", script], PYTHONPATH=sysconfig.get_path("purelib")
+        )
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.startswith("loss 0.")
+        assert str(venv) in done.stdout
 
     (jobs.cwd / "m.json").write_text('{"w": [100, 200]}')
     bench = [

@@ -145,7 +145,10 @@ def test_junk_on_the_schedulers_and_the_servers_port_disturbs_nothing(cluster, s
         context = stack.enter_context(zmq.Context())
         for port in ports:
             for junk in raw:
-                stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(junk)
+                caller = stack.enter_context(socket.create_connection(("127.0.0.1", port), 20))
+                caller.sendall(junk)
+                while junk in huge and caller.recv(4096):
+                    pass  # until it hangs up, without waiting for such a message
             stray = stack.enter_context(context.socket(zmq.DEALER))
             stray.linger = 0
             stray.connect(f"tcp://127.0.0.1:{port}")

@@ -1,5 +1,6 @@
 """A scheduler or a server as a process of its own."""
 
+import ctypes
 import signal
 from types import FrameType
 
@@ -13,6 +14,8 @@ from ..transport.scheduler import Scheduler
 from ..transport.server import ZmqServerLink
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_M_ARENA_MAX = -8
 
 
 class Signalled(BaseException):
@@ -49,6 +52,9 @@ def run_server() -> int:
 def prepare(settings: Settings) -> None:
     start_logging(settings.log_level)
     sockets.allow_descriptors(2 * _limits.WORKERS)
+    # Pushes are allocated on ZeroMQ's thread, and results on ours. In one heap they share the room.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _begin(role: str) -> tuple[Settings, Cluster]:
