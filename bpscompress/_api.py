@@ -1,21 +1,24 @@
-"""The job's functions, for NumPy arrays."""
+"""The job's functions, for NumPy arrays and for arrays on a GPU."""
 
 import os
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ._errors import ConfigError
 from ._lifecycle import current
 from ._limits import check_name
+from .compression import cuda
 from .compression.parse import parse_spec
 from .compression.partition import Array
+from .device.arrays import DeviceArray
 from .exchange import checkpoints
 from .exchange.catalog import Form
 from .exchange.job import Job
 from .exchange.operations import Operation
 from .exchange.stats import Stats
+
+Tensor = TypeVar("Tensor")
 
 
 def rank() -> int:
@@ -54,35 +57,37 @@ def declare(name: str, **params: Any) -> None:
     current().declare(name, spec)
 
 
-class Handle:
+class Handle(Generic[Tensor]):
     """An exchange under way. Leave its array alone until it is done."""
 
-    def __init__(self, job: Job, operation: Operation, array: Array) -> None:
+    def __init__(
+        self, job: Job, operation: Operation, array: Tensor, on_device: DeviceArray | None = None
+    ) -> None:
         self._job, self._operation, self._array = job, operation, array
-        operation.bind(np.asarray(array))
-        job.submit(operation)
+        job.start(operation, on_device or np.asarray(array))
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
         return self._operation.outcome.done
 
-    def wait(self) -> Array:
+    def wait(self) -> Tensor:
         """Returns the array, which now holds the result."""
         self._job.wait(self._operation)
         return self._array
 
 
 def push_pull_async(
-    array: Array, name: str, average: bool = True, lr: float | None = None, priority: int = 0
-) -> Handle:
+    array: Tensor, name: str, average: bool = True, lr: float | None = None, priority: int = 0
+) -> Handle[Tensor]:
     """Starts `push_pull`, and returns at once."""
     job = current()
-    return Handle(job, job.sum(name, _writable(name, array), average, lr, priority), array)
+    form, on_device = _writable(name, array)
+    return Handle(job, job.sum(name, form, average, lr, priority), array, on_device)
 
 
 def push_pull(
-    array: Array, name: str, average: bool = True, lr: float | None = None, priority: int = 0
-) -> Array:
+    array: Tensor, name: str, average: bool = True, lr: float | None = None, priority: int = 0
+) -> Tensor:
     """Replaces `array` with its average or sum over all workers, and returns it.
 
     Pass `lr` only if the update is `lr * result`: error feedback then follows a changing rate.
@@ -91,14 +96,18 @@ def push_pull(
     return push_pull_async(array, name, average, lr, priority).wait()
 
 
-def broadcast(array: Array, name: str, root_rank: int = 0) -> Array:
+def broadcast(array: Tensor, name: str, root_rank: int = 0) -> Tensor:
     """Replaces `array` with the root's, bit for bit, and returns it."""
     job = current()
-    return Handle(job, job.broadcast(name, _writable(name, array), root_rank), array).wait()
+    form, on_device = _writable(name, array)
+    return Handle(job, job.broadcast(name, form, root_rank), array, on_device).wait()
 
 
-def allgather(array: ArrayLike, name: str) -> Array:
+def allgather(array: Any, name: str) -> Array:
     """All workers' arrays in rank order, joined along the first dimension, which may differ."""
+    if on_device := cuda.find(name, array):
+        on_device.wait()
+        array = on_device.to_host()
     return current().allgather(np.asarray(array), name)
 
 
@@ -137,17 +146,24 @@ def load_state(folder: str | os.PathLike[str]) -> None:
     checkpoints.load(current(), folder)
 
 
-def _writable(name: str, array: Any) -> Form:
-    if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+def _writable(name: str, array: Any) -> tuple[Form, DeviceArray | None]:
+    if on_device := cuda.find(name, array):
+        writable, shape = on_device.writable, on_device.shape
+        if not on_device.dense:
+            raise ConfigError(f"{name}: the array has gaps or shared elements; pass a copy")
+    elif isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
+        writable, shape = array.flags.writeable, array.shape
+    else:
         raise ConfigError(
-            f"{name}: the result is written in place, so this needs a NumPy array, "
-            f"not {type(array).__name__}"
+            f"{name}: the result is written in place, so this needs a NumPy array or an array on "
+            f"a GPU, not {type(array).__name__}"
         )
-    if not array.flags.writeable:
+    if not writable:
         raise ConfigError(f"{name}: the array is read-only, and the result is written in place")
+    if on_device:
+        return (on_device.dtype, shape), on_device
     if not array.flags.c_contiguous and any(
-        stride == 0 and length > 1
-        for stride, length in zip(array.strides, array.shape, strict=True)
+        stride == 0 and length > 1 for stride, length in zip(array.strides, shape, strict=True)
     ):
         raise ConfigError(f"{name}: the array's elements share memory; pass a copy")
-    return array.dtype.newbyteorder("="), array.shape
+    return (array.dtype.newbyteorder("="), shape), None

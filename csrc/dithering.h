@@ -45,9 +45,14 @@ class Ladder {
 float dithering_norm(const Format& format, const Input& in, float* kept) {
   if (!format.l2) return float_from(materialize(in, format.n, kept));
   const Source source(in, kept);
-  Sums squares;
-  BPS_FOR_GROUPS(format.n, squares.add_squares(source.take(i, count));)
-  const double norm = std::sqrt(squares.total());
+  Total total;
+  for (size_t run = 0; run < format.n; run += kRun) {
+    Sums squares;
+    const size_t length = std::min(size_t{kRun}, format.n - run);
+    BPS_FOR_GROUPS(length, squares.add_squares(source.take(run + i, count));)
+    total.add(squares);
+  }
+  const double norm = std::sqrt(total.value());
   return float(std::isfinite(norm) ? std::min<double>(norm, kLargestFloat) : norm);
 }
 
@@ -59,7 +64,7 @@ bool encode_dithering(const Format& format, const Input& in, Header& header, uin
   if (!std::isfinite(header.magnitude)) return false;
 
   const Ladder ladder(format, header.magnitude);
-  const uint64_t key = random_bits(random_bits(format.key, header.round), in.sender);
+  const uint64_t key = noise_key(format.key, header.round, in.sender);
   const unsigned bits = level_bits(format);
   const bool feedback = in.residual;
   BPS_FOR_GROUPS(n, {

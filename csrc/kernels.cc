@@ -21,6 +21,7 @@ void fill(void* data, size_t n, Bits bits) {
 
 void fill_with_nan(const Output& out, size_t n) {
   if (out.type == Type::float16) fill<uint16_t>(out.data, n, 0x7e00);
+  if (out.type == Type::bfloat16) fill<uint16_t>(out.data, n, 0x7fc0);
   if (out.type == Type::float32) fill<uint32_t>(out.data, n, 0x7fc00000);
   if (out.type == Type::float64) fill<uint64_t>(out.data, n, 0x7ff8000000000000);
 }
@@ -48,8 +49,6 @@ bool supported(KernelSet set) {
 #endif
   return set == KernelSet::portable;
 }
-
-size_t payload_size(const Format& format) { return sizeof(Header) + body_size(format); }
 
 bool encode(KernelSet set, const Format& format, const Input& input, uint32_t round,
             uint8_t* payload) {

@@ -48,7 +48,7 @@ struct Output {
   void* data;
   Type type;
   double divisor = 1, scale = 1;
-  bool add = false;       // not for float16
+  bool add = false;       // not for 16-bit types
   bool saturate = false;  // at the largest float16
 };
 

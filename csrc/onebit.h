@@ -2,15 +2,19 @@
 
 // Writes the signs of elements [first, first + length), and returns their mean magnitude.
 BPS_INLINE double take_signs(const Source& source, size_t first, size_t length, uint8_t* signs) {
-  Sums sums;
-  BPS_FOR_GROUPS(length, {
-    const Group x = source.take(first + i, count);
-    uint32_t negative = 0;
-    BPS_EACH(v) negative |= lane_bits(x.at[v] < 0) << v * kLanes;
-    sums.add_magnitudes(x);
-    std::memcpy(signs + i / 8, &negative, (count + 7) / 8);
-  })
-  return sums.total() / double(length);
+  Total total;
+  for (size_t run = 0; run < length; run += kRun) {
+    Sums sums;
+    BPS_FOR_GROUPS(std::min(size_t{kRun}, length - run), {
+      const Group x = source.take(first + run + i, count);
+      uint32_t negative = 0;
+      BPS_EACH(v) negative |= lane_bits(x.at[v] < 0) << v * kLanes;
+      sums.add_magnitudes(x);
+      std::memcpy(signs + (run + i) / 8, &negative, (count + 7) / 8);
+    })
+    total.add(sums);
+  }
+  return total.value() / double(length);
 }
 
 template <class Sink>

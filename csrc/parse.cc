@@ -37,6 +37,8 @@ bool scales_are_sound(const Format& format, const Header& header, const uint8_t*
 
 }  // namespace
 
+size_t payload_size(const Format& format) { return sizeof(Header) + body_size(format); }
+
 Checked parse(const Format& format, const uint8_t* payload, size_t size, uint32_t* indices) {
   if (size > 0 && payload[0] != kPayloadVersion) {
     throw std::invalid_argument("its format version is " + std::to_string(payload[0]) +
@@ -61,8 +63,8 @@ Checked parse(const Format& format, const uint8_t* payload, size_t size, uint32_
   if (format.codec == Codec::topk) {
     const uint8_t* packed = checked.body + format.k * width(format.values);
     require(EliasFano(format.n, format.k).unpack(packed, indices), "its indices are damaged");
-  } else if (format.codec == Codec::randomk) {
-    random_positions(format.key, header.round, format.n, format.k, indices);
+  } else if (format.codec == Codec::randomk && format.k > 0) {
+    Positions(format.key, header.round, format.n, format.k).write(indices);
   }
   return checked;
 }

@@ -9,6 +9,7 @@
 
 #include "elias_fano.h"
 #include "kernels.h"
+#include "shared.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "payloads are little-endian");
 
@@ -33,10 +34,14 @@ static_assert(sizeof(Header) == 16);
 // The exponents that bring the smallest and the largest float32 into [2^14, 2^15).
 constexpr int kMinExponent = -149 - 14, kMaxExponent = 127 - 14;
 
+// The order of a sum, which all kernels keep. A run's elements go to 32 sums by their place in a
+// group, and those are folded in halves. A tile adds its runs in order, and the whole its tiles.
+constexpr size_t kRun = 256, kRunsInTile = 32, kTile = kRun * kRunsInTile;
+
 constexpr uint32_t kMagnitudeBits = 0x7fffffff, kInfinityBits = 0x7f800000;
 constexpr float kLargestFloat = std::numeric_limits<float>::max();
 
-constexpr size_t width(Type type) {
+BPS_SHARED constexpr size_t width(Type type) {
   switch (type) {
     case Type::float64: return 8;
     case Type::float32: return 4;
@@ -66,7 +71,9 @@ inline unsigned level_bits(const Format& format) {
   return format.levels ? 33 - __builtin_clz(format.levels) : 1;
 }
 
-constexpr size_t packed_size(size_t count, unsigned bits) { return (count * bits + 7) / 8; }
+BPS_SHARED constexpr size_t packed_size(size_t count, unsigned bits) {
+  return (count * bits + 7) / 8;
+}
 
 inline size_t block_size(const Format& format, size_t length) {
   return length ? 4 + packed_size(length, level_bits(format)) : 0;

@@ -5,7 +5,7 @@ bool encode_randomk(const Format& format, const Input& in, Header& header, uint8
   const size_t n = format.n, k = format.k;
   uint32_t* const indices = work.indices.get(k);
   float* const values = work.values.get(k + 1);
-  random_positions(format.key, header.round, n, k, indices);
+  Positions(format.key, header.round, n, k).write(indices);
 
   // A stretch at a time, so that the values are picked while they are in the cache.
   constexpr size_t kStretch = 4096;

@@ -70,7 +70,7 @@ void decode_sparse(const Format& format, const Header& header, const uint8_t* bo
     }
   } else if (StreamingSink::suits(format, out)) {
     scatter_streaming(values, indices, k, out, n);
-  } else if (out.type == Type::float16) {
+  } else if (width(out.type) == 2) {
     scatter<2>(values, indices, k, target, n);
   } else if (out.type == Type::float32) {
     scatter<4>(values, indices, k, target, n);

@@ -1,5 +1,6 @@
-// One float64 sum for each place in a group: a fixed order, which finite input cannot overflow.
+// Sums in the order that payload.h fixes, in float64, which finite input cannot overflow.
 
+// One run's.
 class Sums {
  public:
   BPS_INLINE void add_magnitudes(const Group& x) {
@@ -30,4 +31,21 @@ class Sums {
 
  private:
   Doubles at_[2 * kVectors] = {};
+};
+
+class Total {
+ public:
+  BPS_INLINE void add(Sums& run) {
+    tile_ += run.total();
+    if (++runs_ % kRunsInTile == 0) {
+      earlier_ += tile_;
+      tile_ = 0;
+    }
+  }
+
+  BPS_INLINE double value() const { return earlier_ + tile_; }
+
+ private:
+  double earlier_ = 0, tile_ = 0;
+  size_t runs_ = 0;
 };

@@ -21,7 +21,7 @@ FLAGS = ["-std=c++17", "-O1", "-g1", "-fPIC", "-ffp-contract=off", *SANITIZERS]
 
 
 def build() -> Path:
-    inputs = [Path(__file__), PYX, *sorted((ROOT / "csrc").iterdir())]
+    inputs = [Path(__file__), PYX, PYX.with_name("_native.pxd"), *sorted(ROOT.glob("csrc/*.*"))]
     digest = hashlib.sha256(sys.version.encode() + b"".join(map(Path.read_bytes, inputs)))
     folder = ROOT / "build/sanitized"
     library = folder / f"{digest.hexdigest()[:16]}.so"

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by demo.sh and test.sh: installs this checkout, and what it needs, into .venv.
+# Sourced by the other scripts: installs this checkout, and what it needs, into .venv.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
@@ -41,6 +41,11 @@ sys.exit(sys.version_info < (3, 10) or not os.path.exists(sysconfig.get_path("in
   return 1
 }
 
+# Code for this host's GPUs alone builds several times sooner than code for all.
+own_architectures() {
+  nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x '[0-9.]*' || echo 80
+}
+
 install_extras() {
   local extras=$1 python stamp
   system_packages g++ libgomp1
@@ -53,12 +58,14 @@ install_extras() {
     fi
     "$python" -m venv .venv
   fi
-  stamp=$(cat pyproject.toml setup.py csrc/* bpscompress/compression/*.pyx | cksum)
+  stamp=$(cat pyproject.toml setup.py csrc/*.* csrc/cuda/* bpscompress/compression/*.p{yx,xd} |
+    cksum)${BPSCOMPRESS_CUDA:-}$(command -v nvcc || true)
   if [[ $(cat ".venv/installed-$extras" 2>/dev/null) != "$stamp" ]] ||
     ! .venv/bin/python -c 'import bpscompress' 2>/dev/null; then
     echo "Installing bpscompress[$extras] into .venv" >&2
     rm -f .venv/installed-*
-    .venv/bin/pip install --quiet --editable ".[$extras]"
+    BPSCOMPRESS_CUDA_ARCHS=${BPSCOMPRESS_CUDA_ARCHS:-$(own_architectures)} \
+      .venv/bin/pip install --quiet --editable ".[$extras]"
     echo "$stamp" >".venv/installed-$extras"
   fi
   export PATH=$PWD/.venv/bin:$PATH

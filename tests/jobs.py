@@ -92,7 +92,8 @@ class Jobs:
 
     def env(self, **variables):
         """A variable given as None is left unset."""
-        defaults = {"PYTHONPATH": TESTS, "TMPDIR": self.tmp, "BPSCOMPRESS_TIMEOUT": 120}
+        path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+        defaults = {"PYTHONPATH": path, "TMPDIR": self.tmp, "BPSCOMPRESS_TIMEOUT": 120}
         merged = {**os.environ, **defaults, **variables}
         return {name: str(value) for name, value in merged.items() if value is not None}
 

@@ -16,14 +16,14 @@ def rate(step, index):
     return RATES[(step + index) % len(RATES)]
 
 
-def all_codecs():
+def all_codecs(put=lambda array: array):
     names = list(enumerate(CODECS))
     random.Random(bps.rank()).shuffle(names)
     handles = {}
     for index, name in names:
         bps.declare(name, **CODECS[name], **STATEFUL)
         for step in range(len(RATES)):
-            g = gradient(SIZE, bps.rank(), step, index)
+            g = put(gradient(SIZE, bps.rank(), step, index))
             handles[name, step] = bps.push_pull_async(g, name, step % 3 != 0, rate(step, index))
     return {key: handle.wait() for key, handle in handles.items()}
 

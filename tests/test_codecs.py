@@ -7,6 +7,7 @@ import os
 import platform
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,16 +16,21 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bpscompress as bps
+import gpu
 from bpscompress.compression import _kernels
 from reference import CODECS, STATEFUL, End, gradient, splitmix, through_codec
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*training suffers")
 each_codec = pytest.mark.parametrize("params", CODECS.values(), ids=CODECS)
-each_kernel_set = pytest.mark.parametrize("kernels", _kernels.available())
+each_kernel_set = pytest.mark.parametrize(
+    "kernels", [*_kernels.available(), pytest.param("cuda", marks=gpu.needs_a_device)]
+)
 FINITE = st.floats(width=32, allow_nan=False, allow_infinity=False)
 
 
 def make(size, params, kernels="", threads="", **options):
+    if kernels == "cuda":
+        return gpu.Twins(size, **options, **params)
     with mock.patch.dict(os.environ, BPSCOMPRESS_KERNELS=kernels, BPSCOMPRESS_THREADS=threads):
         return bps.Compressor(size, **options, **params)
 
@@ -73,13 +79,14 @@ def test_kernel_sets_give_the_same_bytes(params, data, dtype):
 
 @each_codec
 @each_kernel_set
-@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_other_float_types_pass_through_float32(params, kernels, dtype):
-    x = gradient(100_000, 1).astype(dtype)
-    own = {"values": "float16"} if dtype == "float16" else {}
+    x = gradient(100_000, 1).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    own = {} if dtype == "float64" else {"values": dtype}
     y = round_trip(make(x.size, params, kernels, dtype=dtype), x)
     assert y.dtype == dtype
-    assert_array_equal(y, through_codec(x.astype("f4"), own | params).astype(dtype))
+    expected = through_codec(x.astype("f4"), own | params).astype(x.dtype)
+    assert_array_equal(y.astype("f8"), expected.astype("f8"))
 
 
 @each_kernel_set
@@ -106,10 +113,12 @@ def test_a_non_finite_partition_is_all_nan_and_restarts_alone(params, kernels, b
         assert_array_equal(round_trip(compressor, g), expected)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-def test_uncompressed_nan_and_inf_stay_in_their_elements(dtype):
+@each_kernel_set
+@pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16, "float32", "float64"])
+def test_uncompressed_nan_and_inf_stay_in_their_elements(kernels, dtype):
     x = np.array([1.5, np.nan, -np.inf, 3, np.inf], dtype)
-    assert_array_equal(round_trip(bps.Compressor(5, dtype), x), x)
+    y = round_trip(make(5, {}, kernels, dtype=dtype), x)
+    assert_array_equal(y.astype("f8"), x.astype("f8"))
 
 
 @each_codec
@@ -144,20 +153,22 @@ def test_the_thread_count_makes_no_difference(params):
 
 
 @each_codec
-def test_length_follows_from_the_settings_alone(params):
-    compressor = make(999, params)
+@each_kernel_set
+def test_length_follows_from_the_settings_alone(params, kernels):
+    compressor = make(999, params, kernels)
     inputs = gradient(999, 0), np.zeros(999, "f4"), np.full(999, np.nan, "f4")
     assert len({len(compressor.compress(x)) for x in inputs}) == 1
-    assert round_trip(make(0, params), np.empty(0, "f4")).shape == (0,)
+    assert round_trip(make(0, params, kernels), np.empty(0, "f4")).shape == (0,)
 
 
 @each_codec
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="sets x86-64's MXCSR register")
-def test_denormals_survive_a_thread_that_flushes_them(params):
+@each_kernel_set
+def test_denormals_survive_a_thread_that_flushes_them(params, kernels):
     x = gradient(500, 0) * np.float32(1e-40)
 
     def second_round():
-        compressor = make(500, params | STATEFUL)
+        compressor = make(500, params | STATEFUL, kernels)
         compressor.compress(x)
         return round_trip(compressor, x)
 

@@ -1,11 +1,13 @@
 """The package as others get it: built from its sdist, installed afresh, used elsewhere."""
 
+import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 
 from jobs import ROOT
 
@@ -26,8 +28,12 @@ def test_a_wheel_built_from_the_sdist_runs_with_no_framework_and_with_one_that_c
     shutil.copytree(
         ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info")
     )
-    subprocess.run([sys.executable, "-m", "build", source], check=True)
-    (wheel,) = source.glob("dist/*.whl")
+    subprocess.run(
+        [sys.executable, "-m", "build", source], env=jobs.env(BPSCOMPRESS_CUDA=0), check=True
+    )
+    (wheel,), (sdist,) = source.glob("dist/*.whl"), source.glob("dist/*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        assert {"queue.cu", "_cuda.pyx"} <= {os.path.basename(name) for name in archive.getnames()}
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     subprocess.run([venv / "bin/pip", "install", "--quiet", wheel], check=True)
     shutil.rmtree(source)
@@ -38,6 +44,7 @@ def test_a_wheel_built_from_the_sdist_runs_with_no_framework_and_with_one_that_c
     assert done.returncode == 0, done.stderr
     assert "[1] 0.5 True" in done.stdout
     assert 'pip install ".[mxnet]"' in done.stdout
+    assert "has no CUDA kernels" in jobs.call([venv / "bin/bpscompress", "doctor"]).stdout
 
     if platform.machine() == "x86_64":  # then MXNet arrives, and brings another NumPy
         (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)

@@ -16,12 +16,14 @@ from typing import NamedTuple
 
 import zmq
 
-from .._errors import ConfigError, JobError
+from .._errors import ConfigError, Error, JobError
 from .._hosting import own_module
 from .._log import counted, start_logging
 from .._settings import JOB_VARIABLES, Cluster, Settings, read_compute, read_role, read_settings
 from .._version import __version__
+from ..compression import cuda
 from ..compression.partition import choose_kernels
+from ..device import driver
 from ..transport import addresses
 from ..transport.knock import knock
 from ..transport.member import Member
@@ -94,10 +96,20 @@ def _kernels() -> Iterator[Finding]:
 
 
 def _cuda() -> Iterator[Finding]:
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    done = _output(query) if shutil.which(query[0]) else None
-    gpus = "; ".join(done.stdout.splitlines()) if done and not done.returncode else "no GPU found"
-    yield Finding("CUDA", f"{gpus}. The kernels run on the CPU, and need none")
+    version = cuda.built_for()
+    built = f"the kernels are built, with CUDA {version}" if version else cuda.NOT_BUILT
+    try:
+        names = driver.device_names()
+    except Error as error:
+        reason = str(error).removeprefix("CUDA: ")
+        yield Finding("CUDA", f"off: {reason}. The CPU needs none. For a GPU, {built}")
+        return
+    for device, name in enumerate(names):
+        if reason := cuda.why_off(device) or "":
+            fix = "install again, with an nvcc that this driver and this GPU support on the PATH"
+            yield Finding("CUDA", f"{name}: arrays go through the host, since {reason}", fix)
+        else:
+            yield Finding("CUDA", f"on for GPU {device}, {name}: {built}")
 
 
 def _frameworks() -> Iterator[Finding]:

@@ -8,58 +8,10 @@ from libc.string cimport memcpy
 from libcpp cimport bool
 from libcpp.vector cimport vector
 
-
-cdef extern from "payload.h" namespace "bps" nogil:
-    cdef enum class Codec(uint8_t):
-        none, onebit, topk, randomk, dithering, quantize, user
-
-    cdef enum class Type(uint8_t):
-        float32, float16, bfloat16, float64, integer
-
-    cdef enum class KernelSet:
-        portable, avx2
-
-    cdef struct Format:
-        Codec codec
-        Type values
-        bool plain, scaling, natural, l2
-        size_t n, k, block, user_bytes
-        uint64_t key
-        uint32_t levels
-
-    cdef struct Bytes:
-        const uint8_t* data
-        size_t size
-
-    cdef struct Label:
-        uint32_t round
-        bool finite
-
-    cdef cppclass Input:
-        const void* data
-        Type type
-        double scale, divisor
-        float mu, ratio
-        float* momentum
-        float* residual
-        float* owed
-        uint32_t sender
-
-    cdef cppclass Output:
-        void* data
-        Type type
-        double divisor, scale
-        bool add, saturate
-
-    size_t width(Type)
-    bool supported(KernelSet)
-    size_t payload_size(const Format&)
-    bool encode(KernelSet, const Format&, const Input&, uint32_t, uint8_t*) except +
-    bool reduce(KernelSet, const Format&, const Bytes*, size_t, const Input&, uint32_t,
-                uint8_t*) except +
-    void stamp(const Format&, uint32_t, bool, uint8_t*)
-    Label check(const Format&, const uint8_t*, size_t) except +
-    bool decode(KernelSet, const Format&, const uint8_t*, size_t, const Output&) except +
+from ._native cimport (
+    Bytes, Codec, Format, Input, KernelSet, Label, Output, Type,
+    check, decode, encode, payload_size, reduce, stamp, supported, width,
+)
 
 
 cdef extern from "float_mode.h" namespace "bps":
@@ -171,11 +123,15 @@ cdef class Kernel:
         )
         self.payload_size = payload_size(self.format)
 
+    @property
+    def address(self):
+        """Of its Format, for the CUDA extension. It holds while this object lives."""
+        return <uintptr_t>&self.format
+
     cdef Type array_type(self, str name) except *:
         cdef Type type = <Type><int>TYPES[name], values = self.format.values
         cdef bint exact = values == Type.float64 or values == Type.integer
-        if (type == Type.bfloat16 or ((exact or type == Type.integer) and type != values)
-                or self.format.codec == Codec.user):
+        if ((exact or type == Type.integer) and type != values) or self.format.codec == Codec.user:
             raise TypeError(f"this kernel cannot take {name}")
         return type
 

@@ -1,21 +1,25 @@
 """The codecs without a job."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from .. import _limits
 from .._errors import ConfigError, PayloadError
 from .._settings import PARTITION_BYTES, read_compute
-from . import _kernels
+from ..device.arrays import DeviceArray
+from . import _kernels, cuda
+from .dtypes import check_dtype, named
 from .parse import parse_spec
-from .partition import Array, Layout, Partition, check_dtype, checked_rate, choose_kernels
+from .partition import Array, Layout, Partition, checked_rate, choose_kernels
 from .spec import warn
+
+Out = TypeVar("Out")
 
 _NAME = "Compressor"
 _BYTES_WORTH_A_THREAD = 4_000_000
@@ -37,7 +41,7 @@ class Compressor:
     ) -> None:
         self._size = _whole("size", size, 0)
         try:
-            self._dtype = np.dtype(dtype).newbyteorder("=")
+            self._dtype = named(dtype).newbyteorder("=")
         except TypeError:
             raise ConfigError(f"{_NAME}: unknown dtype {dtype!r}") from None
         check_dtype(_NAME, self._dtype)
@@ -56,22 +60,35 @@ class Compressor:
         worthwhile = self._size * self._dtype.itemsize // _BYTES_WORTH_A_THREAD
         self._threads = max(min(compute.threads, layout.count, worthwhile), 1)
 
-    def compress(self, x: ArrayLike, lr: float | None = None) -> bytearray:
-        """Returns the payload for `x`, which is left as it was."""
+    def compress(self, x: Any, lr: float | None = None) -> bytearray:
+        """Returns the payload for `x`, on the host or on a GPU, which is left as it was."""
         rate = checked_rate(_NAME, lr)
-        array = np.asarray(x)
+        array = cuda.find(_NAME, x) or np.asarray(x)
         if array.size != self._size or array.dtype.newbyteorder("=") != self._dtype:
             raise ConfigError(
                 f"{_NAME}: x must hold {self._size} {self._dtype}, not {array.size} {array.dtype}"
             )
-        flat = np.ascontiguousarray(array, self._dtype).reshape(-1)
         payload = _kernels.uncleared(self._offsets[-1])
+        if isinstance(array, DeviceArray):
+            array.wait()
+            if cuda.takes(array, self._partitions[0]):
+                pieces = self._pieces(memoryview(payload))
+                cuda.encode([cuda.Encoding(part, array, piece, rate) for part, piece in pieces])
+                return payload
+            array = array.to_host()
+        flat = np.ascontiguousarray(array, self._dtype).reshape(-1)
         self._each(
             memoryview(payload), lambda part, piece: part.encode(flat[part.span], piece, rate)
         )
         return payload
 
-    def decompress(self, payload: Any, out: Array | None = None) -> Array:
+    @overload
+    def decompress(self, payload: Any, out: None = None) -> Array: ...
+
+    @overload
+    def decompress(self, payload: Any, out: Out) -> Out: ...
+
+    def decompress(self, payload: Any, out: Any = None) -> Any:
         """Returns the flat array that a bytes-like `payload` stands for, in `out` if given."""
         try:
             view = memoryview(payload).cast("B")
@@ -89,6 +106,9 @@ class Compressor:
             )
         if out is None:
             out = np.empty(self._size, self._dtype)
+        elif on_device := cuda.find(_NAME, out):
+            self._decompress_on_device(view, on_device)
+            return out
         else:
             self._check_out(out)
             if len(self._partitions) > 1:  # so that a bad payload leaves all of `out` untouched
@@ -97,13 +117,24 @@ class Compressor:
         self._each(view, lambda part, piece: part.decode(piece, flat[part.span]))
         return out
 
+    def _decompress_on_device(self, payload: memoryview, out: DeviceArray) -> None:
+        self._check_out(out)
+        out.wait()
+        if cuda.takes(out, self._partitions[0]):
+            cuda.decode([cuda.Decoding(part, out, piece) for part, piece in self._pieces(payload)])
+        else:
+            out.fill(self.decompress(payload))
+
+    def _pieces(self, payload: memoryview) -> Iterator[tuple[Partition, memoryview]]:
+        for part, start in zip(self._partitions, self._offsets, strict=False):
+            yield part, payload[start : start + part.payload_size]
+
     def _check_out(self, out: Any) -> None:
-        if not (
-            isinstance(out, np.ndarray)
-            and (out.size, out.dtype) == (self._size, self._dtype)
-            and out.flags.c_contiguous
-            and out.flags.writeable
-        ):
+        if isinstance(out, DeviceArray):
+            usable = out.contiguous and out.writable
+        else:
+            usable = isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable
+        if not usable or (out.size, out.dtype) != (self._size, self._dtype):
             raise ConfigError(
                 f"{_NAME}: out must be a writable, contiguous array of {self._size} {self._dtype}"
             )

@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import ConfigError, PayloadError
+from ..device.arrays import DeviceArray
+from ..device.driver import Memory
 from . import _kernels
 from .codec import BUILT_IN, find_codec, plain_spelling
+from .dtypes import CUDA_TYPES, kernel_type
 from .spec import PLAIN, SPARSE, Spec
 from .user_kernel import UserKernel
 
 Array = NDArray[Any]
 
-_FLOATS = {2: "float16", 4: "float32", 8: "float64"}
 _LARGEST_RATIO = float(np.finfo(np.float32).max)
 
 
@@ -26,13 +28,6 @@ def choose_kernels(forced: str | None) -> str:
     if forced is not None and forced not in available:
         raise ConfigError(f"BPSCOMPRESS_KERNELS is {forced!r}, which this processor cannot run")
     return forced or available[0]
-
-
-def check_dtype(name: str, dtype: np.dtype[Any]) -> None:
-    if not (dtype.kind in "iu" or (dtype.kind == "f" and dtype.itemsize in _FLOATS)):
-        raise ConfigError(
-            f"{name}: {dtype} is not supported; use float16, float32, float64 or an integer type"
-        )
 
 
 def checked_rate(name: str, lr: Any) -> float | None:
@@ -72,12 +67,13 @@ class Layout:
 
 @dataclass(slots=True)
 class State:
-    """What a partition remembers between rounds. The arrays appear on first use."""
+    """What a partition remembers between rounds. The arrays appear on first use, and follow the
+    tensor from host to device and back."""
 
     round: int = 0
     rate: float | None = None
-    momentum: Array | None = None
-    residual: Array | None = None
+    momentum: Array | Memory | None = None
+    residual: Array | Memory | None = None
     owed: int = 0  # the bits of Input::owed in kernels.h
 
     def restart(self) -> None:
@@ -88,6 +84,10 @@ class State:
         self.rate = lr or self.rate
         if not finite:
             self.restart()
+
+
+def on_host(floats: Array | Memory) -> Array:
+    return floats.to_host().view(np.float32) if isinstance(floats, Memory) else floats
 
 
 class Partition:
@@ -106,7 +106,7 @@ class Partition:
         self.state = state or State()
         self._name, self._spec = layout.name, layout.spec
         self._sender = 0 if rank is None else rank + 1
-        self._values = _values_of(layout)
+        self._type, self._values = kernel_type(layout.dtype), _values_of(layout)
         n = self.nbytes if self._values == "integer" else self.size
         self._kernel = _make_kernel(layout, index, n, kernels)
         self.payload_size = self._kernel.payload_size
@@ -115,9 +115,50 @@ class Partition:
         self, x: Array, payload: memoryview, lr: float | None, *, scale: float = 1.0
     ) -> None:
         """Runs a worker's round on the partition's contiguous elements, and fills `payload`."""
-        if self._spec.mu is not None and self.state.momentum is None:
-            self.state.momentum = np.zeros(self.size, np.float32)
-        self._encode(x, payload, lr, scale, 1.0)
+        momentum = None
+        if self._spec.mu is not None:
+            momentum = self.state.momentum = self._here(self.state.momentum)
+        self._encode(x, payload, lr, scale, 1.0, momentum)
+
+    @property
+    def has_cuda_kernel(self) -> bool:
+        return self._type in CUDA_TYPES and not isinstance(self._kernel, UserKernel)
+
+    def encoding(
+        self, x: DeviceArray, payload: memoryview, lr: float | None, scale: float
+    ) -> tuple[Any, ...]:
+        """What `encode` would do with this part of the whole tensor `x`, for the CUDA queue."""
+        assert not isinstance(self._kernel, UserKernel)
+        state, momentum, residual = self.state, 0, 0
+        if self._spec.mu is not None:
+            state.momentum = self._there(state.momentum, x.device)
+            momentum = state.momentum.pointer
+        if self._feeds_back(lr):
+            state.residual = self._there(state.residual, x.device)
+            residual = state.residual.pointer
+        return (
+            self._kernel.address,
+            x.pointer + self.span.start * x.dtype.itemsize,
+            self._type,
+            payload,
+            state.round % 2**32,
+            scale,
+            self._spec.mu or 0.0,
+            momentum,
+            self._ratio(lr),
+            residual,
+            state.owed,
+            self._sender,
+        )
+
+    def decoding(
+        self, payload: memoryview, out: DeviceArray, divisor: float, scale: float
+    ) -> tuple[Any, ...]:
+        """The same for `decode`."""
+        assert not isinstance(self._kernel, UserKernel)
+        pointer = out.pointer + self.span.start * out.dtype.itemsize
+        saturate = self._saturates(self._type)
+        return self._kernel.address, payload, pointer, self._type, divisor, scale, saturate
 
     def reduce(
         self, payloads: Sequence[memoryview], result: memoryview, lr: float | None, divisor: float
@@ -128,10 +169,10 @@ class Partition:
             total = np.empty(self.size, self._values)
             for rank, payload in enumerate(payloads):
                 self.decode(payload, total, add=rank > 0)
-            self._encode(total, result, lr, 1.0, divisor)
+            self._encode(total, result, lr, 1.0, divisor, None)
             return
         state = self.state
-        ratio, residual = self._feedback(lr)
+        ratio, residual = self._ratio(lr), self._residual(lr)
         try:
             finite, state.owed = self._kernel.reduce(
                 payloads, result, state.round % 2**32, divisor, ratio, residual, state.owed
@@ -141,35 +182,56 @@ class Partition:
         state.advance(lr, finite)
 
     def _encode(
-        self, x: Array, payload: memoryview, lr: float | None, scale: float, divisor: float
+        self,
+        x: Array,
+        payload: memoryview,
+        lr: float | None,
+        scale: float,
+        divisor: float,
+        momentum: Array | None,
     ) -> None:
         state = self.state
-        ratio, residual = self._feedback(lr)
         finite, state.owed = self._kernel.encode(
             x,
-            _type_of(x),
+            kernel_type(x.dtype),
             payload,
             state.round % 2**32,
             scale,
             divisor,
             self._spec.mu or 0.0,
-            state.momentum,
-            ratio,
-            residual,
+            momentum,
+            self._ratio(lr),
+            self._residual(lr),
             state.owed,
             self._sender,
         )
         state.advance(lr, finite)
 
-    def _feedback(self, lr: float | None) -> tuple[float, Array | None]:
-        """This round's residual, and its factor."""
-        state = self.state
+    def _feeds_back(self, lr: float | None) -> bool:
         # A round at a rate of 0 moves no weight, so what it took from the residual would be lost.
-        if not self._spec.ef or lr == 0:
-            return 1.0, None
-        if state.residual is None:
-            state.residual = np.zeros(self.size, np.float32)
-        return min(state.rate / lr, _LARGEST_RATIO) if state.rate and lr else 1.0, state.residual
+        return self._spec.ef and lr != 0
+
+    def _ratio(self, lr: float | None) -> float:
+        return min(self.state.rate / lr, _LARGEST_RATIO) if self.state.rate and lr else 1.0
+
+    def _residual(self, lr: float | None) -> Array | None:
+        if not self._feeds_back(lr):
+            return None
+        residual = self.state.residual = self._here(self.state.residual)
+        return residual
+
+    def _here(self, floats: Array | Memory | None) -> Array:
+        return np.zeros(self.size, np.float32) if floats is None else on_host(floats)
+
+    def _there(self, floats: Array | Memory | None, device: int) -> Memory:
+        if isinstance(floats, Memory) and floats.device == device:
+            return floats
+        return Memory(device, 4 * self.size, None if floats is None else on_host(floats))
+
+    def _saturates(self, type: str) -> bool:
+        # A residual grows without bound as the rate falls, and an L2 norm with the size. Neither
+        # may end as Inf in the weights.
+        return (self._spec.ef or self._spec.l2) and type == "float16"
 
     def check(self, payload: memoryview) -> None:
         try:
@@ -187,11 +249,10 @@ class Partition:
         add: bool = False,
     ) -> bool:
         """Returns False if the payload was flagged as non-finite; `out` is then all NaN."""
-        # A residual grows without bound as the rate falls, and an L2 norm with the size. Neither
-        # may end as Inf in the weights.
-        saturate = (self._spec.ef or self._spec.l2) and out.itemsize == 2
+        type = kernel_type(out.dtype)
+        saturate = self._saturates(type)
         try:
-            return self._kernel.decode(payload, out, _type_of(out), divisor, scale, add, saturate)
+            return self._kernel.decode(payload, out, type, divisor, scale, add, saturate)
         except ValueError as problem:
             raise self._refusal(problem) from problem.__cause__
 
@@ -199,18 +260,14 @@ class Partition:
         return PayloadError(f"{self._name or 'Compressor'}: cannot decode the payload: {problem}")
 
 
-def _type_of(array: Array) -> str:
-    return _FLOATS[array.itemsize] if array.dtype.kind == "f" else "integer"
-
-
 def _values_of(layout: Layout) -> str:
-    spec, dtype = layout.spec, layout.dtype
-    if dtype.kind != "f":
-        return "integer"
+    spec, own = layout.spec, kernel_type(layout.dtype)
+    if own == "integer":
+        return own
     if spec.compressor == "none":
-        return spec.values or _FLOATS[dtype.itemsize]
+        return spec.values or own
     if spec.compressor in SPARSE:
-        return spec.values or _FLOATS[min(dtype.itemsize, 4)]
+        return spec.values or ("float32" if own == "float64" else own)
     return "float32"
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from .dtypes import is_float
+
 SPARSE = ("topk", "randomk")
 QUANTIZE_BLOCK = 256
 
@@ -58,7 +60,7 @@ class Spec:
 
     def applied_to(self, dtype: np.dtype[Any], size: int, min_bytes: int = 0) -> "Spec":
         """What is left of this spec for one tensor."""
-        if dtype.kind != "f":
+        if not is_float(dtype):
             return PLAIN
         if self.compressor != "none":
             return Spec(mu=self.mu) if size * dtype.itemsize < min_bytes else self

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from .. import _limits
 from .._errors import ConfigError, PayloadError
+from ..compression.dtypes import named
 from ..compression.parse import parse_spec
 from ..compression.partition import Layout
 from ..compression.spec import PLAIN
@@ -82,13 +81,13 @@ def _read_tensor(tensor: Any) -> Held:
     match tensor:
         case {
             "name": str(name),
-            "dtype": "float16" | "float32" | "float64" as dtype,
+            "dtype": "float16" | "bfloat16" | "float32" | "float64" as dtype,
             "size": int(size),
             "partition_size": int(step),
             "compression": str(compression),
             "average": bool(average),
         } if 0 < step <= max(size, 1) and size >= 0:
-            kind = np.dtype(dtype)
+            kind = named(dtype)
             partition_bytes = min(step * kind.itemsize, _limits.PARTITION_BYTES)
             _limits.check_size(_limits.check_name(name), [size], kind.itemsize, partition_bytes)
             spec = parse_spec(name, compression)

@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, pairwise
 from threading import RLock
 from typing import Any, NoReturn
@@ -14,11 +15,13 @@ from weakref import WeakMethod
 import numpy as np
 
 from .. import _limits
-from .._errors import ConfigError, JobError
+from .._errors import ConfigError, Error, JobError
 from .._log import counted, log
 from .._settings import Settings
-from ..compression.partition import Array, check_dtype, checked_rate
+from ..compression.dtypes import check_dtype
+from ..compression.partition import Array, checked_rate
 from ..compression.spec import PLAIN, Spec
+from ..device.arrays import DeviceArray
 from ..transport.link import WorkerLink
 from . import objects
 from .catalog import Catalog, Form
@@ -178,6 +181,15 @@ class Job:
             self.failure_raised = True
             raise
 
+    def start(self, operation: Operation, array: Array | DeviceArray) -> None:
+        """Submits it, to begin when the array's producer has done its work."""
+        if isinstance(array, DeviceArray) and array.ready and not array.ready.done():
+            self.submit(operation)
+            array.ready.then(partial(_produced, self.pipeline, operation, array))
+        else:
+            operation.bind(array)
+            self.submit(operation)
+
     def wait(self, operation: Operation) -> None:
         if not operation.outcome.done and _pid != self.pid:
             self.check()
@@ -265,6 +277,15 @@ class Job:
         own = np.array([number], "<i8").view(np.uint8)
         gathered = self._gather(signature, own, [8] * self.place.size, handed_in=False)
         return [int(each) for each in gathered.view("<i8")]
+
+
+def _produced(
+    pipeline: Pipeline, operation: Operation, array: DeviceArray, error: Error | None
+) -> None:
+    if error is not None:
+        pipeline.abort(f"could not compute {operation.signature.name!r}: {error}")
+    elif not operation.outcome.done:
+        pipeline.release(operation, array)
 
 
 def _integer(name: str, argument: str, value: Any) -> int:

@@ -7,7 +7,10 @@ from itertools import accumulate
 import numpy as np
 
 from .._errors import Error
+from ..compression import cuda
+from ..compression.dtypes import is_float
 from ..compression.partition import Array, Partition
+from ..device.arrays import DeviceArray
 from ..transport.link import Bytes
 from . import wire
 from .outcome import Outcome
@@ -25,12 +28,13 @@ class Operation(ABC):
     thread, for several partitions at once."""
 
     counted = True  # in the statistics
+    on_device = False  # if so, it is a `Sum`, and its `encoding` and `decoding` stand in for those
 
     def __init__(self, signature: Signature, count: int, priority: int = 0) -> None:
         self.signature, self.count, self.priority = signature, count, priority
         self.outcome = Outcome()
         self.rate: float | None = None
-        self._array: Array | None = None
+        self._array: Array | DeviceArray | None = None
 
     @property
     def ready(self) -> bool:
@@ -38,15 +42,19 @@ class Operation(ABC):
 
     @property
     def raw_bytes(self) -> int:
-        return self._flat.nbytes
+        assert self._array is not None
+        return self._array.nbytes
 
-    def bind(self, array: Array) -> None:
+    def bind(self, array: Array | DeviceArray) -> None:
         """A framework may have the array only some time after the call took its place in line."""
         self._array = array
 
     def begin(self) -> None:
         assert self._array is not None
         array = self._array
+        if isinstance(array, DeviceArray):
+            self._flat = array.to_host().reshape(-1)
+            return
         self._copied = not (array.flags.c_contiguous and array.dtype.isnative) or self._needs_copy()
         if self._copied:
             array = array.astype(array.dtype.newbyteorder("="), order="C")
@@ -55,7 +63,9 @@ class Operation(ABC):
     def end(self) -> None:
         """Raises `Error` if the call has no result."""
         assert self._array is not None
-        if self._copied:
+        if isinstance(self._array, DeviceArray):
+            self._array.fill(self._flat)
+        elif self._copied:
             self._array[...] = self._flat.reshape(self._array.shape)
 
     def load(self, index: int) -> int:
@@ -98,7 +108,28 @@ class Sum(Operation):
 
     def _needs_copy(self) -> bool:
         """Integers that turn out not to fit must leave the array as it was."""
-        return self.signature.layout.dtype.kind != "f"
+        return not is_float(self.signature.layout.dtype)
+
+    @property
+    def has_cuda_kernel(self) -> bool:
+        return self._partitions[0].has_cuda_kernel
+
+    def begin(self) -> None:
+        array = self._array
+        self.on_device = isinstance(array, DeviceArray) and cuda.takes(array, self._partitions[0])
+        if not self.on_device:
+            super().begin()
+
+    def encoding(self, index: int, payload: memoryview) -> cuda.Encoding:
+        array = self._array
+        assert isinstance(array, DeviceArray)
+        return cuda.Encoding(self._partitions[index], array, payload, self.rate, self._prescale)
+
+    def decoding(self, index: int, payload: memoryview) -> cuda.Decoding:
+        array = self._array
+        assert isinstance(array, DeviceArray)
+        partition = self._partitions[index]
+        return cuda.Decoding(partition, array, payload, self._divisor, self._postscale)
 
     def push_size(self, index: int) -> int:
         return self._partitions[index].payload_size
@@ -124,7 +155,8 @@ class Sum(Operation):
                 f"{self.signature.name}: the sum does not fit {self.signature.dtype}, so the array "
                 "is unchanged; use a wider type"
             )
-        super().end()
+        if not self.on_device:
+            super().end()
 
 
 class Broadcast(Operation):

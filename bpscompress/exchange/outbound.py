@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ..transport.link import Bytes, WorkerLink
-from . import wire
+from . import launches, wire
 from .channel import Channel
 from .tasks import Tasks
 
@@ -23,6 +23,7 @@ class _Batch:
     parts: list[tuple[Channel, int]] = field(default_factory=list)
     size: int = 0
     cost: int = 0
+    on_device: bool = False  # any of it
 
 
 class Outbound:
@@ -71,12 +72,15 @@ class Outbound:
             size = wire.HEADER.size + operation.push_size(index)
             channel.tally.sent_bytes += size
             batch.size += size
-            batch.cost += operation.cost(index)
+            batch.on_device |= operation.on_device
+            # A device's partitions share a launch, and leave the host only their payloads.
+            batch.cost += size if operation.on_device else operation.cost(index)
             if batch.cost >= BATCH_BYTES:
                 break
         for server, batch in batches.items():
             self._encoding += 1
-            self._tasks.run(batch.cost, partial(_encode, batch), partial(self._encoded, server))
+            cost = BATCH_BYTES if batch.on_device else batch.cost  # the loop waits for no device
+            self._tasks.run(cost, partial(_encode, batch), partial(self._encoded, server))
 
     def send(self, server: int, message: Bytes) -> None:
         if len(message) >= wire.ACKNOWLEDGED_BYTES:
@@ -92,14 +96,19 @@ class Outbound:
 
 def _encode(batch: _Batch) -> memoryview:
     message = wire.allocate(batch.size)
-    offset = 0
+    offset, on_device = 0, []
     for channel, index in batch.parts:
         start = offset + wire.HEADER.size
         message[offset:start] = channel.push_header(index)
         offset = start + channel.current.push_size(index)
+        if channel.current.on_device:
+            on_device.append(launches.Part(channel, index, message[start:offset]))
+            continue
         encode = partial(channel.current.encode, index, message[start:offset])
         if channel.marks:
             channel.marks[index].time("encode", encode)
         else:
             encode()
+    if on_device:
+        launches.encode(on_device)
     return message

@@ -10,12 +10,13 @@ from .._errors import ConfigError, Error, JobError
 from .._log import log
 from .._settings import Settings
 from ..compression.partition import Array
+from ..device.arrays import DeviceArray
 from ..transport.link import Message, PeerLost, WorkerLink
 from ..transport.placement import Placement, PlacementRequest
-from . import wire
+from . import launches, wire
 from .channel import Channel
 from .operations import Operation, Sum
-from .outbound import Outbound
+from .outbound import BATCH_BYTES, Outbound
 from .signature import WITH_LAYOUT
 from .stats import Tally
 from .tasks import Tasks
@@ -40,6 +41,7 @@ class Pipeline:
         self._busy: set[Channel] = set()
         self._requests: list[PlacementRequest] = []
         self._definitions: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._for_devices: list[launches.Part] = []  # this turn's results, which share a launch
         self._leaving = False
         self._said_goodbye: float | None = None  # when
         self._unanswered = set(range(len(link.servers)))  # the servers that have yet to reply to it
@@ -62,7 +64,7 @@ class Pipeline:
             self._submitted.append(operation)
         self._link.wake()
 
-    def release(self, operation: Operation, array: Array) -> None:
+    def release(self, operation: Operation, array: Array | DeviceArray) -> None:
         """Gives a submitted operation the array that it was waiting for."""
 
         def bind() -> None:
@@ -134,6 +136,9 @@ class Pipeline:
                 self._placed(event)
             else:
                 self._receive(event)
+        if self._for_devices:
+            parts, self._for_devices = self._for_devices, []
+            self._tasks.run(BATCH_BYTES, partial(launches.decode, parts), self._all_decoded)
         self._tasks.run_posted()
         self._enqueue_submitted()
         if self._requests:
@@ -239,8 +244,15 @@ class Pipeline:
                     continue
                 marks.received = time.monotonic()
                 decode = partial(marks.time, "decode", decode)
+            if operation.on_device:
+                self._for_devices.append(launches.Part(channel, entry.partition, entry.body))
+                continue
             decoded: Callable[[None], None] = partial(self._decoded, channel)
             self._tasks.run(operation.cost(entry.partition), decode, decoded)
+
+    def _all_decoded(self, channels: list[Channel]) -> None:
+        for channel in channels:
+            self._decoded(channel, None)
 
     def _decoded(self, channel: Channel, _: None) -> None:
         channel.since = time.monotonic()

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compression import _kernels
-from ..compression.partition import Array, Layout, State
+from ..compression.partition import Array, Layout, State, on_host
 from ..compression.spec import Spec
+from ..device.driver import Memory
 from ..transport.link import Bytes
 
 _HEADER = struct.Struct("<Qd")  # the round, and the remembered rate or 0
@@ -70,7 +71,7 @@ def pack(state: State, form: Form) -> list[Bytes]:
     return [
         _HEADER.pack(state.round, state.rate or 0.0),
         *(
-            bytes(4 * form.elements) if each is None else each.view(np.uint8).data
+            bytes(4 * form.elements) if each is None else on_host(each).view(np.uint8).data
             for each in arrays
         ),
     ]
@@ -122,10 +123,10 @@ def _floats(record: bytearray) -> Array:
     return np.frombuffer(record, np.uint8)[_HEADER.size :].view(np.float32)
 
 
-def _settled(state: State) -> Array | None:
+def _settled(state: State) -> Array | Memory | None:
     """The true residual, which onebit's kernel works out only as the next round reads it."""
     if state.residual is None or not state.owed:
         return state.residual
-    x, owed = state.residual, np.array([state.owed], np.uint32).view(np.float32)
+    x, owed = on_host(state.residual), np.array([state.owed], np.uint32).view(np.float32)
     settled: Array = _kernels.in_standard_mode(lambda: x - np.where(x < 0, -owed, owed))
     return settled

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..compression.dtypes import is_float
 from ..compression.partition import Array, Partition
 from . import wire
 from .signature import Signature
@@ -25,7 +26,7 @@ def add_up(
     """Fills `result`, and returns its entry's flags."""
     divisor = len(payloads) if signature.average and server_divides(signature) else 1
     dtype = signature.layout.dtype
-    if dtype.kind != "f":
+    if not is_float(dtype):
         total, fits = _add_integers(partition, payloads, dtype, divisor)
         partition.encode(total, result, None)
         return 0 if fits else wire.OVERFLOW

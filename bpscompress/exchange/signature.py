@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from .. import _limits
+from ..compression.dtypes import named
 from ..compression.parse import parse_spec
 from ..compression.partition import Layout
 from ..compression.spec import PLAIN
@@ -19,7 +20,7 @@ COLLECT, DEAL = "save_state for workers", "load_state for workers"
 SAVE, LOAD = "save_state", "load_state"
 WITH_LAYOUT = (SUM, SAVE, LOAD)
 
-_SUMMED_TYPES = {np.dtype(code).name for code in "efdbhiqBHIQ"}
+_SUMMED_TYPES = {np.dtype(code).name for code in "efdbhiqBHIQ"} | {"bfloat16"}
 
 # Where elements travel as they are, the cuts change no result. Pieces of this size stay in the
 # cache while they are copied, and their results start back sooner.
@@ -77,13 +78,13 @@ class Signature:
         if self.call in WITH_LAYOUT:
             if self.dtype not in _SUMMED_TYPES or min(self.shape, default=0) < 0:
                 raise ValueError("no such tensor can be summed")
-            itemsize = np.dtype(self.dtype).itemsize
+            itemsize = named(self.dtype).itemsize
             _limits.check_size(self.name, self.shape, itemsize, self.partition_bytes)
 
     @cached_property
     def layout(self) -> Layout:
         """For a call in `WITH_LAYOUT`."""
-        dtype, size = np.dtype(self.dtype), math.prod(self.shape)
+        dtype, size = named(self.dtype), math.prod(self.shape)
         spec = parse_spec(self.name, self.spec).applied_to(dtype, size, self.min_compress_bytes)
         step = self.partition_bytes
         if spec == PLAIN and dtype != np.float16:  # which has a scale for each partition

@@ -21,10 +21,12 @@ import numpy as np
 
 from .._errors import ConfigError, Error, JobError
 from .._lifecycle import current, is_initialized, leave_first_at_exit
+from ..compression import cuda
 from ..compression.partition import Array
+from ..device.arrays import DeviceArray, gpu_of_ndarray
 from ..exchange.catalog import Form
 from ..exchange.job import Job
-from ..exchange.operations import Operation
+from ..exchange.operations import Operation, Sum
 from ._import import mx
 
 NDArray = Any
@@ -63,14 +65,14 @@ def run(job: Job, work: Sequence[tuple[Operation, NDArray, Form]]) -> None:
     """Later reads of each array see its result. List first what will be ready first."""
     copies = []
     for operation, array, form in work:
-        dense = _dense_on_host(array)
+        dense = _within_reach(operation, array)
         if dense is not array:
             copies.append((dense, array))
         if USES_ENGINE:
             _push(job, operation, dense, form)
         else:
             dense.wait_to_read()
-            operation.bind(_view(_waiting_pointer(dense), form))
+            operation.bind(_view(dense, _waiting_pointer(dense), form))
             job.submit(operation)
     if not USES_ENGINE:
         for operation, _, _ in work:
@@ -81,12 +83,17 @@ def run(job: Job, work: Sequence[tuple[Operation, NDArray, Form]]) -> None:
                 dense.copyto(array)
 
 
-def _dense_on_host(array: NDArray) -> NDArray:
-    if array.stype == "default" and array.context.device_type != "gpu":
+def _within_reach(operation: Operation, array: NDArray) -> NDArray:
+    """The array itself, or a copy that is dense, and on the host unless CUDA kernels take it."""
+    gpu = gpu_of_ndarray(array)
+    stays = gpu is None or (
+        isinstance(operation, Sum) and operation.has_cuda_kernel and cuda.usable(gpu)
+    )
+    if array.stype == "default" and stays:
         return array
     with mx.autograd.pause():
         dense = array if array.stype == "default" else array.tostype("default")
-        return dense.as_in_context(mx.cpu())
+        return dense if stays else dense.copyto(mx.cpu())
 
 
 def _push(job: Job, operation: Operation, array: NDArray, form: Form) -> None:
@@ -94,7 +101,8 @@ def _push(job: Job, operation: Operation, array: NDArray, form: Form) -> None:
     ticket = next(_tickets)
     _pushed[ticket] = job, operation, array, form
     # An earlier operator may leave the array in one of MKL-DNN's blocked layouts.
-    getattr(_LIB, _REORDER)(array.handle)
+    if gpu_of_ndarray(array) is None:
+        getattr(_LIB, _REORDER)(array.handle)
     mx.base.check_call(
         _LIB.MXEnginePushAsyncND(
             _START, c_void_p(ticket), _DISCARD, _CPU, None, 0, byref(array.handle), 1,
@@ -112,7 +120,7 @@ def _start(_context: int, completion: int, ticket: int) -> None:
     operation.outcome.then(partial(_complete, words, array))
     try:
         if not operation.outcome.done:
-            job.pipeline.release(operation, _view(_current_pointer(array), form))
+            job.pipeline.release(operation, _view(array, _current_pointer(array), form))
     except Exception as error:
         job.pipeline.abort(f"cannot read {operation.signature.name!r}: {error}")
     del _pushed[ticket]
@@ -161,10 +169,13 @@ def _waiting_pointer(array: NDArray) -> int:
     return pointer.value or 0
 
 
-def _view(pointer: int, form: Form) -> Array:
+def _view(array: NDArray, pointer: int, form: Form) -> Array | DeviceArray:
     dtype, shape = form
     if 0 in shape:
         return np.empty(shape, dtype)
+    if (gpu := gpu_of_ndarray(array)) is not None:
+        # An operator waits for its stream before the engine counts it as done.
+        return DeviceArray(pointer, gpu, dtype, shape, owner=array)
     interface = {"version": 3, "data": (pointer, False), "typestr": dtype.str, "shape": shape}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 

@@ -43,7 +43,8 @@ def add_commands(commands: Any) -> None:
 def run(args: Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a tensor's name may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    return int(importlib.import_module(f"{__package__}.{args.module}").run(args))
+    module = "gpu_kernels" if getattr(args, "device", None) == "cuda" else args.module
+    return int(importlib.import_module(f"{__package__}.{module}").run(args))
 
 
 def _outputs(parser: ArgumentParser) -> None:
@@ -79,6 +80,9 @@ def _kernels(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--input", nargs="+", action="extend", choices=INPUTS, help="default: all")
     parser.add_argument("--rounds", type=units.count, default=15, help="default: 15")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="cuda needs PyTorch or CuPy"
+    )
 
 
 def _ratios(parser: ArgumentParser) -> None:

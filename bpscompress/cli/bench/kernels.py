@@ -24,8 +24,8 @@ from .presets import INPUTS, PRESETS, as_params, chosen_codecs
 from .report import Report, Results, require_memory
 from .units import figure
 
-_SIZES = (25_600_000, 2_560_000, 65_536)
-_GRADIENTS = 3  # they take turns, so that none is in the cache only for having just been used
+SIZES = (25_600_000, 2_560_000, 65_536)
+GRADIENTS = 3  # they take turns, so that none is in the cache only for having just been used
 _TIMED_ELEMENTS = 2_000_000  # a shorter call is repeated until it has seen this many
 _SLOW_ROUNDS = 3
 
@@ -39,7 +39,7 @@ class Case(NamedTuple):
 def run(args: Namespace) -> int:
     report = Report(args, "bench kernels")
     codecs = chosen_codecs(args.codec, list(PRESETS)[1:])
-    sizes, inputs = args.size or _SIZES, args.input or list(INPUTS)
+    sizes, inputs = args.size or SIZES, args.input or list(INPUTS)
     threads = args.threads or (1, read_compute().threads)
     if max(threads) > MAX_THREADS:
         raise ConfigError(f"--threads goes up to {MAX_THREADS}, not {max(threads)}")
@@ -50,12 +50,12 @@ def run(args: Namespace) -> int:
         *(base._replace(size=size) for size in sizes),
     ]
     cases = list(dict.fromkeys(cases))
-    require_memory(4 * max(sizes) * (_GRADIENTS + 7), f"--size {max(sizes):,}")
+    require_memory(4 * max(sizes) * (GRADIENTS + 7), f"--size {max(sizes):,}")
     rows = []
     with report.progress(len(cases) * len(codecs)) as bar:
         for case in cases:
             bar.begin(describe(*case))
-            gradients = [_gradient(case, seed) for seed in range(_GRADIENTS)]
+            gradients = [gradient(case, seed) for seed in range(GRADIENTS)]
             for label, spec in codecs.items():
                 measured = _measure(case, spec, gradients, args.rounds, case == base)
                 rows.append({"codec": label, "settings": str(spec), **case._asdict(), **measured})
@@ -80,7 +80,7 @@ def variation(row: dict[str, Any], base: dict[str, Any]) -> str | None:
     return row["input"] if row["input"] != base["input"] else None
 
 
-def _gradient(case: Case, seed: int) -> Array:
+def gradient(case: Case, seed: int) -> Array:
     random = np.random.default_rng(seed)
     if case.input == "ascending":
         return np.linspace(0, 1 + seed, case.size, dtype=np.float32)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from . import kernels, ratios, train
+from . import gpu_kernels, kernels, ratios, train
 from .presets import OPTIMIZERS
 from .report import Results, job_title
 from .units import figure
@@ -58,10 +58,15 @@ def _kernels(picture: Figure, results: Results) -> None:
     cases = list(dict.fromkeys(case for _, case in cells))
     height = 1.4 + 0.36 * len(codecs)
     picture.set_size_inches(10, height * (2 if len(cases) > 1 else 1))
-    picture.suptitle(f"Speed as a fraction of that of a += b: {kernels.describe(*base.values())}")
+    gpu = results.get("device")
+    title = f"{gpu_kernels.describe(base)}, {gpu}" if gpu else kernels.describe(*base.values())
+    picture.suptitle(f"Speed as a fraction of that of a += b: {title}")
     panels = picture.subplots(2 if len(cases) > 1 else 1, 2, squeeze=False)
     for column, stage in enumerate(("encode", "decode")):
         series = [(stage, "bpscompress", _OURS), (f"numpy_{stage}", "NumPy", _OTHERS)]
+        if gpu:
+            call = "compress" if stage == "encode" else "decompress"
+            series = [(stage, "kernels", _OURS), (call, "the whole call", _OTHERS)]
         series += [("torch_topk", "torch.topk alone", _THIRD)] * (stage == "encode")
         axes = panels[0, column]
         for place, (key, label, colour) in enumerate(series):
@@ -76,7 +81,7 @@ def _kernels(picture: Figure, results: Results) -> None:
         if len(cases) > 1:
             values = [[cells[codec, case][stage] for case in cases] for codec in codecs]
             _grid(panels[1, column], values, codecs, [case or "base" for case in cases], 2)
-            panels[1, column].set_title(f"{stage}, by threads, input and size")
+            panels[1, column].set_title(f"{stage}, by {'' if gpu else 'threads, '}input and size")
     picture.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
 
 
@@ -144,6 +149,7 @@ def _train(picture: Figure, results: Results) -> None:
 
 _PLOTS: dict[str, Callable[[Figure, Results], None]] = {
     "bench kernels": _kernels,
+    gpu_kernels.COMMAND: _kernels,
     "bench ratios": _ratios,
     "bench exchange": _exchange,
     "bench train": _train,

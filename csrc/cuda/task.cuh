@@ -1,0 +1,74 @@
+// What the kernels are told. Each thread block finds its own partition, so a launch covers many.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "../payload.h"
+#include "../random.h"
+
+#define BPS_DEVICE __device__ __forceinline__
+#define BPS_UNROLL _Pragma("unroll")
+
+namespace bps::cuda {
+
+constexpr unsigned kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp, kAllLanes = 0xffffffff;
+
+// Two blocks to a multiprocessor keep enough loads in flight, and leave each thread the registers
+// for its share of a run.
+#define BPS_KERNEL __global__ void __launch_bounds__(kThreads, 2)
+
+// What encoding finds out about a partition. It starts as zeros.
+struct Findings {
+  uint32_t word;  // the header's last
+  uint32_t non_finite;
+  uint32_t largest;    // key, of a sparse codec's values
+  uint32_t threshold;  // top-k: the digits of the k-th largest key that are known so far
+  uint32_t greater;    // top-k: how many keys lie above all that have those digits
+};
+
+// One partition. The elements that share a scale are a unit: a block of the codec's, or else all.
+struct Task {
+  Format format;
+  bool flagged;  // in decoding
+  uint32_t unit, units, runs_in_unit, runs, tiles;
+  uint32_t bits;    // of a level
+  size_t stride;    // of the units, in the body
+  uint8_t* body;    // aligned to 16 bytes
+  Findings* found;  // in decoding, only its `word` is set
+
+  void* data;
+  Type type;
+  bool saturate;
+  float scale, divisor, mu, ratio, owed;
+  float *momentum, *residual;
+
+  uint64_t noise;
+  Positions positions;
+  EliasFano packing;
+
+  double* partials;     // for each run
+  uint32_t* indices;    // k of them, ascending
+  uint32_t* starts;     // in decoding: how many indices lie before each tile, and before the end
+  uint32_t* histogram;  // these three are top-k's
+  uint2* masks;
+  uint64_t* counts;
+};
+
+// A thread block's part of a task.
+struct Share {
+  uint32_t task, number;
+};
+
+struct Work {
+  const Task* tasks;
+  const Share* shares;
+  unsigned pass;  // for a kernel that runs several times
+
+  BPS_DEVICE const Task& task() const { return tasks[shares[blockIdx.x].task]; }
+  BPS_DEVICE uint32_t number() const { return shares[blockIdx.x].number; }
+
+  // Among the task's threads.
+  BPS_DEVICE size_t thread() const { return size_t{number()} * kThreads + threadIdx.x; }
+};
+
+}  // namespace bps::cuda
