@@ -42,9 +42,9 @@ def find_nvcc() -> str:
 def targets(nvcc: str) -> list[str]:
     """Code for a generation's first device runs on all of it. PTX serves those yet to come."""
     chosen = re.findall(r"\d+", os.environ.get("BPSCOMPRESS_CUDA_ARCHS", "").replace(".", ""))
-    known = map(int, re.findall(r"compute_(\d+)\b", output(nvcc, "--list-gpu-arch")))
+    known = [*map(int, re.findall(r"compute_(\d+)\b", output(nvcc, "--list-gpu-arch")))]
     firsts = {arch // 10: arch for arch in sorted(known, reverse=True) if arch >= 60}
-    archs = sorted(set(map(int, chosen)) or firsts.values())
+    archs = sorted({min(int(arch), max(known)) for arch in chosen} or firsts.values())
     code = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
     return [*code, f"-gencode=arch=compute_{archs[-1]},code=compute_{archs[-1]}"]
 

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import functools
+import importlib.util
 import os
 import sys
 import traceback
@@ -20,7 +21,10 @@ from .exchange.job import Job
 from .exchange.timeline import prepare_folder
 from .transport.link import WorkerLink
 from .transport.local import LocalWorkerLink
+from .transport.mesh import Mesh
 from .transport.worker import ZmqWorkerLink
+
+_BACKENDS = ("ps", "torch")
 
 _lock = RLock()
 _job: Job | None = None
@@ -46,15 +50,13 @@ def init(backend: str | None = None) -> None:
     Returns once every worker and server has joined. Calling it again does nothing.
     """
     global _job
-    if backend == "torch":
-        raise ConfigError("the 'torch' backend is not in this release")
-    if backend not in (None, "ps"):
-        raise ConfigError(f"unknown backend {backend!r}; {suggest(str(backend), ['ps'])}")
+    if backend not in (None, *_BACKENDS):
+        raise ConfigError(f"unknown backend {backend!r}; {suggest(str(backend), _BACKENDS)}")
     with _lock:
         if not is_initialized():
             if _job is not None:
                 _job.suspended, _job = False, None  # given up, so it counts as shut down
-            _job = Job(*_join(read_settings("worker")), _heard_of_failure)
+            _job = Job(*_join(read_settings("worker", backend=backend)), _heard_of_failure)
 
 
 def shutdown() -> None:
@@ -84,7 +86,9 @@ def resume(num_workers: int, num_servers: int, global_rank: int | None = None) -
         if not current().suspended:
             raise ConfigError("resume() must follow suspend()")
         job = current()
-        settings, link = _join(read_resumed(num_workers, num_servers, global_rank, job.place))
+        settings, link = _join(
+            read_resumed(num_workers, num_servers, global_rank, job.place, job.backend)
+        )
         job.resume(settings, link)
         if settings.place.rank == 0:
             log.info("resumed with %s", counted(settings.place.size, "worker"))
@@ -125,6 +129,8 @@ def _join(settings: Settings) -> tuple[Settings, WorkerLink]:
 
 def _connect(settings: Settings) -> tuple[Settings, WorkerLink]:
     cluster = settings.cluster
+    if settings.backend == "torch":
+        return _connect_over_torch(settings)
     if cluster is None and settings.place.size == 1:
         local = LocalWorkerLink()
         _hosted.serve(local.server, settings)
@@ -138,6 +144,17 @@ def _connect(settings: Settings) -> tuple[Settings, WorkerLink]:
         _hosted.start_processes(settings, cluster)
     link = ZmqWorkerLink(settings, cluster, _hosted.check)
     return replace(settings, place=link.position), link
+
+
+def _connect_over_torch(settings: Settings) -> tuple[Settings, WorkerLink]:
+    if importlib.util.find_spec("torch") is None:
+        raise ConfigError('torch.distributed needs PyTorch: pip install ".[torch]"')
+    from .transport.torch_group import Group
+
+    group = Group(settings)
+    mesh, settings = Mesh(group), replace(settings, place=group.place)
+    _hosted.serve(mesh.server, settings)
+    return settings, mesh.worker
 
 
 def _leave(job: Job, suspending: bool = False) -> None:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -37,6 +38,7 @@ JOB_VARIABLES = (
     ),
 )
 
+_TORCHRUN = "TORCHELASTIC_RUN_ID"
 _ROLES = ("scheduler", "server", "worker")
 _LOG_LEVELS = {
     "trace": logging.DEBUG,
@@ -107,7 +109,7 @@ class Place:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    local_size: int = 1
+    local_size: int = 1  # 0 until joining, where only the hosts' names can tell
     machine: int = 0
     machines: int = 1
 
@@ -121,6 +123,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class Settings:
+    backend: str  # "ps" or "torch"
     cluster: Cluster | None  # None where one machine's workers exchange among themselves
     place: Place
     launcher: str | None  # the name of one that has fixed the job's size
@@ -169,8 +172,12 @@ def read_local_size(environ: Mapping[str, str] | None = None) -> int:
     return max(sum(1 for device in devices.split(",") if device.strip()), 1)
 
 
-def read_settings(role: str, environ: Mapping[str, str] | None = None) -> Settings:
+def read_settings(
+    role: str, environ: Mapping[str, str] | None = None, backend: str | None = None
+) -> Settings:
     variables = Variables(environ)
+    if role == "worker" and backend is None:
+        backend = "torch" if not read_role(environ) and _started_for_torch(variables) else "ps"
     if variables.flag("BYTEPS_ENABLE_ASYNC"):
         raise ConfigError("BYTEPS_ENABLE_ASYNC is set, but asynchronous training is not offered")
     launcher = variables.text(WHOLE_JOB)
@@ -178,6 +185,11 @@ def read_settings(role: str, environ: Mapping[str, str] | None = None) -> Settin
     cluster: Cluster | None
     if role != "worker":
         place, cluster = Place(), _read_cluster(variables)
+    elif backend == "torch":
+        place, cluster = _read_torch_place(variables), None
+        launcher = "torchrun" if variables.text(_TORCHRUN) else "torch.distributed"
+        if variables.text("BPSCOMPRESS_SECRET") and place.rank == 0:
+            caution = "torch.distributed ignores BPSCOMPRESS_SECRET; use a network that you trust"
     elif read_role(environ):
         place = _read_place(variables)
         distributed = variables.flag("BYTEPS_FORCE_DISTRIBUTED") or place.machines > 1
@@ -197,12 +209,13 @@ def read_settings(role: str, environ: Mapping[str, str] | None = None) -> Settin
         _refuse_to_train_alone(variables)
         launcher, place, cluster = None, Place(), None
     return Settings(
+        backend=backend or "ps",
         cluster=cluster,
         place=place,
         launcher=launcher,
         launcher_pid=launcher_pid,
         caution=caution,
-        compute=read_compute(environ, place.local_size),
+        compute=read_compute(environ, place.local_size or place.size),
         partition_bytes=min(
             variables.integer("BYTEPS_PARTITION_BYTES", PARTITION_BYTES, 1), _limits.PARTITION_BYTES
         ),
@@ -219,10 +232,12 @@ def read_settings(role: str, environ: Mapping[str, str] | None = None) -> Settin
     )
 
 
-def read_resumed(machines: object, servers: object, rank: object, old: Place) -> Settings:
+def read_resumed(
+    machines: object, servers: object, rank: object, old: Place, backend: str | None = None
+) -> Settings:
     """The environment's settings, with the arguments of `resume` for three of its variables."""
     rank = old.rank if rank is None or rank == -1 else rank
-    same = read_settings("worker")
+    same = read_settings("worker", backend=backend)
     if same.launcher:
         size, cluster = same.place.size, same.cluster
         # Where the user has set no DMLC_NUM_WORKER, either count may be meant.
@@ -298,13 +313,53 @@ def _refuse_to_train_alone(variables: Variables) -> None:
             raise ConfigError(f"{name} is set but DMLC_ROLE is not; set DMLC_ROLE=worker")
 
 
+def _torch_group() -> tuple[int, int] | None:
+    """The rank and the size in the script's own process group, if it has made one."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available() or not dist.is_initialized():
+        return None
+    return dist.get_rank(), dist.get_world_size()
+
+
+def _started_for_torch(variables: Variables) -> bool:
+    """By torchrun, or else in a way that has peers and that no launcher of ours explains."""
+    if variables.text(_TORCHRUN):
+        return True
+    if _find_launcher(variables):
+        return False
+    if group := _torch_group():
+        return group[1] > 1
+    described = variables.text("MASTER_ADDR") and variables.text("RANK")
+    return bool(described) and variables.integer("WORLD_SIZE", 1, 0) > 1
+
+
+def _read_torch_place(variables: Variables) -> Place:
+    if group := _torch_group():
+        rank, size = group
+    elif all(map(variables.text, ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))):
+        size = variables.integer("WORLD_SIZE", None, 1, _limits.WORKERS)
+        rank = variables.integer("RANK", None, 0, size - 1)
+    else:
+        raise ConfigError(
+            "the 'torch' backend needs RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. Start the "
+            "script with torchrun, or call torch.distributed.init_process_group() first"
+        )
+    if not variables.text("GROUP_WORLD_SIZE"):
+        return Place(rank, size, local_size=0)
+    local_size = variables.integer("LOCAL_WORLD_SIZE", None, 1, size)
+    local_rank = variables.integer("LOCAL_RANK", None, 0, local_size - 1)
+    machines = variables.integer("GROUP_WORLD_SIZE", None, 1, size)
+    machine = variables.integer("GROUP_RANK", None, 0, machines - 1)
+    return Place(rank, size, local_rank, local_size, machine, machines)
+
+
 def _find_launcher(variables: Variables) -> _Launcher | None:
     """The innermost: torchrun and mpirun may run inside srun, which may set PMI_RANK too."""
-    if variables.text("TORCHELASTIC_RUN_ID"):
+    if variables.text(_TORCHRUN):
         if variables.integer("WORLD_SIZE", 1, 0) > 1:
             raise ConfigError(
-                "this release cannot take its ranks from torchrun. Use `bpscompress run`, "
-                "or set DMLC_ROLE and the other DMLC_* variables"
+                "torchrun starts no servers, so backend='ps' needs DMLC_ROLE and the other DMLC_* "
+                "variables; or call init() without it"
             )
         return None
     if variables.text(_OPEN_MPI.rank):

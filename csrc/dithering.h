@@ -50,7 +50,7 @@ float dithering_norm(const Format& format, const Input& in, float* kept) {
     Sums squares;
     const size_t length = std::min(size_t{kRun}, format.n - run);
     BPS_FOR_GROUPS(length, squares.add_squares(source.take(run + i, count));)
-    total.add(squares);
+    total.add(squares.total());
   }
   const double norm = std::sqrt(total.value());
   return float(std::isfinite(norm) ? std::min<double>(norm, kLargestFloat) : norm);

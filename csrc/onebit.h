@@ -1,18 +1,23 @@
 // One sign bit for each element, and one magnitude for the partition or for each block.
 
+BPS_INLINE double take_run(const Source& source, size_t first, size_t length, uint8_t* signs) {
+  Sums sums;
+  BPS_FOR_GROUPS(length, {
+    const Group x = source.take(first + i, count);
+    uint32_t negative = 0;
+    BPS_EACH(v) negative |= lane_bits(x.at[v] < 0) << v * kLanes;
+    sums.add_magnitudes(x);
+    std::memcpy(signs + i / 8, &negative, (count + 7) / 8);
+  })
+  return sums.total();
+}
+
 // Writes the signs of elements [first, first + length), and returns their mean magnitude.
 BPS_INLINE double take_signs(const Source& source, size_t first, size_t length, uint8_t* signs) {
+  if (length <= kRun) return take_run(source, first, length, signs) / double(length);
   Total total;
   for (size_t run = 0; run < length; run += kRun) {
-    Sums sums;
-    BPS_FOR_GROUPS(std::min(size_t{kRun}, length - run), {
-      const Group x = source.take(first + run + i, count);
-      uint32_t negative = 0;
-      BPS_EACH(v) negative |= lane_bits(x.at[v] < 0) << v * kLanes;
-      sums.add_magnitudes(x);
-      std::memcpy(signs + (run + i) / 8, &negative, (count + 7) / 8);
-    })
-    total.add(sums);
+    total.add(take_run(source, first + run, std::min(size_t{kRun}, length - run), signs + run / 8));
   }
   return total.value() / double(length);
 }

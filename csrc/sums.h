@@ -35,8 +35,8 @@ class Sums {
 
 class Total {
  public:
-  BPS_INLINE void add(Sums& run) {
-    tile_ += run.total();
+  BPS_INLINE void add(double run) {
+    tile_ += run;
     if (++runs_ % kRunsInTile == 0) {
       earlier_ += tile_;
       tile_ = 0;

@@ -1,10 +1,12 @@
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
 
 import bpscompress as bps
 from jobs import Cluster, Jobs
+from ranks import Ranks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,3 +34,9 @@ def alone(monkeypatch):
     bps.init()
     yield
     bps.shutdown()
+
+
+@pytest.fixture(scope="session")
+def two():
+    with closing(Ranks(2)) as ranks:
+        yield ranks

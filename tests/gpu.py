@@ -38,6 +38,12 @@ def libcuda(name, *arguments):
     assert getattr(ctypes.CDLL("libcuda.so.1"), name)(*map(c_void_p, arguments)) == 0, name
 
 
+def hold_up(device, stream, seconds):
+    pause = ctypes.cast(ctypes.CDLL(None).usleep, c_void_p).value
+    with driver.on(device):
+        libcuda("cuLaunchHostFunc", stream, pause, int(seconds * 1e6))
+
+
 def counts(*names):
     LIBCUDA.emulation_count.restype = c_size_t
     return np.array([LIBCUDA.emulation_count(name.encode()) for name in names])
@@ -51,7 +57,8 @@ def forget_queues():
     """A new queue's buffers are no larger than they must be, so an overrun shows."""
     for device in list(cuda._queues):
         with driver.on(device):
-            del cuda._queues[device]
+            if not isinstance(queue := cuda._queues.pop(device), str):
+                queue[0].close()
 
 
 class Array:
@@ -85,10 +92,9 @@ class Array:
     def produce_later(self, values, seconds):
         """Queues a pause on a stream of the array's own, and then the writing of these values."""
         self.source = Array(values, device=self.device)
-        pause = ctypes.cast(ctypes.CDLL(None).usleep, c_void_p).value
         with driver.on(self.device):
             self.stream = driver.made("cuStreamCreate", 1)
-            libcuda("cuLaunchHostFunc", self.stream, pause, int(seconds * 1e6))
+            hold_up(self.device, self.stream, seconds)
             copy = self.pointer, self.source.pointer, values.nbytes, self.stream
             libcuda("cuMemcpyDtoDAsync_v2", *copy)
         return self

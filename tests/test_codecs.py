@@ -280,8 +280,9 @@ def test_every_codec_passes_the_check_that_users_run(params):
 
 
 @pytest.mark.parametrize("codec", ["topk", "randomk-float16", "bfloat16", "quantize-4"])
-def test_feedback_loses_nothing(codec):
-    compressor = make(1000, CODECS[codec], ef="vanilla")
+@each_kernel_set
+def test_feedback_loses_nothing(codec, kernels):
+    compressor = make(1000, CODECS[codec], kernels, ef="vanilla")
     gradients = [gradient(1000, step) for step in range(5)]
     silence = [np.zeros(1000, "f4")] * 200
     delivered = sum(round_trip(compressor, g) for g in gradients + silence)
@@ -299,14 +300,16 @@ def test_a_falling_rate_does_not_turn_a_float16_result_into_inf(params, kernels)
     assert np.abs(y).max() == 65504 or params in ({}, CODECS["float16"], CODECS["signs"])
 
 
-def test_a_float16_tensor_whose_l2_norm_is_no_float16_stays_finite():
+@each_kernel_set
+def test_a_float16_tensor_whose_l2_norm_is_no_float16_stays_finite(kernels):
     x = (gradient(100_000, 0) * 1000).astype("f2")
     params = {"compressor": "dithering", "k": 1, "normalize": "l2"}
-    assert np.abs(round_trip(make(x.size, params, dtype="f2"), x)).max() == 65504
+    assert np.abs(round_trip(make(x.size, params, kernels, dtype="f2"), x)).max() == 65504
 
 
-def test_a_rate_that_all_but_vanishes_does_not_make_nan_from_zeros():
-    compressor, zeros = make(8, CODECS["topk"], ef="vanilla"), np.zeros(8, "f4")
+@each_kernel_set
+def test_a_rate_that_all_but_vanishes_does_not_make_nan_from_zeros(kernels):
+    compressor, zeros = make(8, CODECS["topk"], kernels, ef="vanilla"), np.zeros(8, "f4")
     round_trip(compressor, zeros, 1.0)
     assert_array_equal(round_trip(compressor, zeros, 1e-300), zeros)
 

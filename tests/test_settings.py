@@ -94,7 +94,7 @@ def test_the_innermost_launcher_gives_the_ranks(environ, expected):
 @pytest.mark.parametrize(
     ("environ", "named"),
     [
-        ({"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "2"}, "cannot take its ranks from torchrun"),
+        ({"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "2"}, "needs RANK, WORLD_SIZE, MASTER_ADDR"),
         (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": ""}, "OMPI_COMM_WORLD_LOCAL_SIZE"),
         (MPICH, "several hosts. Set DMLC_PS_ROOT_URI"),
         (SRUN | {"SLURM_PROCID": ""}, "SLURM_PROCID"),

@@ -30,6 +30,7 @@ from ..transport.member import Member
 from . import launch
 
 _PATIENCE_SECONDS = 3.0
+_FOR_THE_BUILD = ("BPSCOMPRESS_CUDA", "BPSCOMPRESS_CUDA_ARCHS")
 _COUNTS = ("DMLC_NUM_WORKER", "DMLC_WORKER_ID", "DMLC_NUM_SERVER")
 
 
@@ -101,12 +102,13 @@ def _cuda() -> Iterator[Finding]:
     try:
         names = driver.device_names()
     except Error as error:
-        reason = str(error).removeprefix("CUDA: ")
-        yield Finding("CUDA", f"off: {reason}. The CPU needs none. For a GPU, {built}")
+        absent = str(error).removeprefix("CUDA: ")
+        yield Finding("CUDA", f"off: {absent}. The CPU needs none. For a GPU, {built}")
         return
     for device, name in enumerate(names):
-        if reason := cuda.why_off(device) or "":
-            fix = "install again, with an nvcc that this driver and this GPU support on the PATH"
+        if reason := cuda.why_off(device):
+            fix = "install again, with an nvcc on the PATH that this driver and this GPU support"
+            fix = "free some of its memory" if "out of memory" in reason else fix
             yield Finding("CUDA", f"{name}: arrays go through the host, since {reason}", fix)
         else:
             yield Finding("CUDA", f"on for GPU {device}, {name}: {built}")
@@ -124,11 +126,11 @@ def _frameworks() -> Iterator[Finding]:
         why = done.stderr.strip().rpartition("\n")[2] if done else "it hangs"
         fix = 'in the checkout, pip install ".[mxnet]"; MXNet also needs libquadmath0 and libgomp1'
         yield Finding("MXNet", f"{version} does not load: {why}", fix)
-    for name, distribution in (("PyTorch", "torch"), ("Keras", "keras")):
-        version = _installed(distribution)
-        yield Finding(
-            name, f"{version}, which has no front end here" if version else "not installed"
-        )
+    yield Finding("PyTorch", _installed("torch") or 'not installed: pip install ".[torch]"')
+    version = _installed("keras")
+    yield Finding(
+        "Keras", f"{version}, which has no front end here" if version else "not installed"
+    )
 
 
 def _output(command: list[str]) -> "subprocess.CompletedProcess[str] | None":
@@ -151,7 +153,7 @@ def _variables() -> Iterator[Finding]:
     ]
     yield Finding("variables", " ".join(shown) or "none is set")
     idle = []
-    for name in (name for name in names if name not in JOB_VARIABLES):
+    for name in (name for name in names if name not in (*JOB_VARIABLES, *_FOR_THE_BUILD)):
         nearest = difflib.get_close_matches(name, JOB_VARIABLES, n=1, cutoff=0.92)
         if nearest or name.startswith("BPSCOMPRESS_"):
             fix = f"name it {nearest[0]}" if nearest else "unset it; docs/running.md has the names"
@@ -176,6 +178,8 @@ def _job() -> Iterator[Finding]:
         yield Finding("job", f"this is {'the' if role == 'scheduler' else 'a'} {role}, for {sizes}")
     elif place.size == 1 and cluster is None:
         yield Finding("job", "a job of one, with no scheduler or server")
+    elif not place.local_size:
+        yield Finding("job", f"this is worker {place.rank} of {place.size}, by {settings.launcher}")
     else:
         source = f", by {settings.launcher}" if settings.launcher else ""
         where = f"number {place.local_rank} of {place.local_size} on this machine{source}"
@@ -192,6 +196,8 @@ def _job() -> Iterator[Finding]:
         yield Finding("job", f"under {settings.launcher} these have no effect: {', '.join(idle)}")
     if cluster and not cluster.label:
         yield from _network(role, settings, cluster, chosen and chosen[0])
+    elif settings.backend == "torch":
+        yield Finding("scheduler", "none is needed: torch.distributed carries the payloads")
     elif place.size > 1:
         yield Finding("scheduler", "this machine's workers start their own, on loopback")
 

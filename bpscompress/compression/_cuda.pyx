@@ -59,8 +59,10 @@ cdef class Queue:
         with nogil:
             self.queue = new NativeQueue()
 
-    def __dealloc__(self):
+    def close(self):
+        """With its device current. At exit none is, and freeing would take memory on device 0."""
         del self.queue
+        self.queue = NULL
 
     def encode(self, list records):
         """Returns for each whether x was finite, and what is now owed to the residual."""

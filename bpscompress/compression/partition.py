@@ -77,7 +77,12 @@ class State:
     owed: int = 0  # the bits of Input::owed in kernels.h
 
     def restart(self) -> None:
-        self.momentum, self.residual, self.owed = None, None, 0
+        # Freeing a device's memory would wait for all that runs on it.
+        self.momentum, self.residual = (
+            each.clear() if isinstance(each, Memory) else None
+            for each in (self.momentum, self.residual)
+        )
+        self.owed = 0
 
     def advance(self, lr: float | None, finite: bool) -> None:
         self.round += 1

@@ -144,9 +144,14 @@ class Memory:
         with on(device):
             self.pointer = made("cuMemAlloc_v2", size)
         if data is None:
-            _copy(device, "cuMemsetD8Async", self.pointer, 0, size)
+            self.clear()
         else:
             upload(device, self.pointer, data)
+
+    def clear(self) -> "Memory":
+        if self.size:
+            _copy(self.device, "cuMemsetD8Async", self.pointer, 0, self.size)
+        return self
 
     def to_host(self) -> NDArray[np.uint8]:
         return download(self.device, self.pointer, self.size)

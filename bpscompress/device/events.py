@@ -1,7 +1,7 @@
 """Tells when an array's producer has done the work that it had queued."""
 
 import functools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from queue import SimpleQueue
 from threading import Thread
@@ -53,17 +53,28 @@ def _awaited(device: int) -> SimpleQueue[tuple[Event, Callback]]:
     events: SimpleQueue[tuple[Event, Callback]] = SimpleQueue()
 
     def watch() -> None:
+        waiting: deque[tuple[Event, Callback]] = deque()
         while True:
-            _see_through(*events.get())
+            if not waiting:
+                waiting.append(events.get())
+            _see_through(waiting, events)
 
     Thread(target=watch, name=f"bpscompress-gpu{device}", daemon=True).start()
     return events
 
 
-def _see_through(event: Event, callback: Callback) -> None:
+def _see_through(
+    waiting: deque[tuple[Event, Callback]], more: SimpleQueue[tuple[Event, Callback]]
+) -> None:
+    """Waits for the first. All that are done by then are told together, so they share a launch."""
+    done, problem = [waiting.popleft()], None
     try:
-        event.wait()
+        done[0][0].wait()
+        while not more.empty():
+            waiting.append(more.get())
+        while waiting and waiting[0][0].done():
+            done.append(waiting.popleft())
     except Error as error:
-        callback(error)
-    else:
-        callback(None)
+        problem = error
+    for _, callback in done:
+        callback(problem)

@@ -1,7 +1,9 @@
 """Recognises arrays on a GPU: by DLPack, by `__cuda_array_interface__`, or as MXNet's."""
 
 import ctypes
+import sys
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -67,15 +69,21 @@ def recognise(name: str, array: Any) -> DeviceArray | None:
 
 
 def _from_dlpack(array: Any, device: int) -> DeviceArray:
-    # The producer makes this stream wait for its own. No kernel runs on it, so the tensors that
-    # came earlier are not held up.
+    # The producer makes this stream wait for its own. No kernel runs on it, so it holds up only the
+    # arrays that are handed over after this one.
     stream = driver.stream(device, "producers")
-    with driver.on(device):
+    library = type(array).__module__.partition(".")[0]
+    torch = sys.modules.get("torch")
+    # PyTorch may have a current device of its own in mind, whatever the context says.
+    chosen = torch.cuda.device(device) if torch and isinstance(array, torch.Tensor) else None
+    with chosen or driver.on(device):
         try:
             capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:
             capsule = array.__dlpack__(stream=stream)
-    return _from_capsule(capsule, device, Event(device, stream))
+    found = _from_capsule(capsule, device, Event(device, stream))
+    # Older capsules cannot say that JAX's arrays never change.
+    return replace(found, writable=False) if library in ("jax", "jaxlib") else found
 
 
 def _from_capsule(capsule: Any, device: int, ready: Event | None) -> DeviceArray:

@@ -69,7 +69,9 @@ class Job:
         # What front ends need in a checkpoint beside the state. It is the same on every worker.
         self.notes: dict[str, dict[str, float]] = {}
         self._settings = settings
-        self._servers = len(link.servers) if settings.cluster or self.place.size > 1 else 0
+        self.backend = settings.backend
+        has_servers = self.backend == "ps" and (settings.cluster or self.place.size > 1)
+        self._servers = len(link.servers) if has_servers else 0
         self._trusted = bool(settings.secret) or not self._servers
         self._calls: Counter[str] = Counter()
         self.pipeline = Pipeline(link, settings, self._on_failure)

@@ -13,13 +13,14 @@ from .tasks import Tasks
 
 # Small partitions share a message until they span this much memory.
 BATCH_BYTES = 262144
-# For each server: enough to keep a link busy, and little enough for a priority to overtake.
-_WINDOW_BYTES = 1 << 20
-_WINDOW_MESSAGES = 2
+# Of payloads, for all servers. Onebit's for ResNet-50 fit one launch.
+_LAUNCH_BYTES = 4 << 20
+_WINDOW_MESSAGES = 2  # for each server, however large they are
 
 
 @dataclass
 class _Batch:
+    server: int
     parts: list[tuple[Channel, int]] = field(default_factory=list)
     size: int = 0
     cost: int = 0
@@ -32,6 +33,7 @@ class Outbound:
         self._heap: list[tuple[int, int, int, Channel]] = []
         self._order = itertools.count()
         self._encoding = 0
+        self._launching = False  # what comes meanwhile is to share the next launch
         # A push counts until the server has it, not until its result is back: else workers that
         # push in different orders would each wait for the other.
         self._unacknowledged: list[deque[int]] = [deque() for _ in link.servers]
@@ -45,10 +47,11 @@ class Outbound:
     def can_push(self) -> bool:
         servers = len(self._unacknowledged)
         has_credit = (
-            self._bytes_in_flight < _WINDOW_BYTES * servers
+            self._bytes_in_flight < self._link.window_bytes * servers
             or self._messages_in_flight < _WINDOW_MESSAGES * servers
         )
-        return bool(self._heap) and has_credit and self._encoding < self._threads
+        has_time = self._encoding < self._threads and not self._launching
+        return bool(self._heap) and has_credit and has_time
 
     def add(self, channel: Channel) -> None:
         heapq.heappush(self._heap, (-channel.current.priority, next(self._order), 0, channel))
@@ -58,29 +61,42 @@ class Outbound:
         self._messages_in_flight -= 1
 
     def push_some(self) -> None:
-        """Sends what is next, until one message is full. The loop gets a turn between calls."""
+        """Sends what is next, until one message is full, or for a device one launch. The loop gets
+        a turn between calls."""
         if not self.can_push:
             return
-        batches: dict[int, _Batch] = {}
-        while self._heap:
+        batches = self._next_batches()
+        if on_device := [batch for batch in batches if batch.on_device]:
+            self._encoding += 1
+            self._launching = True
+            self._tasks.run(BATCH_BYTES, partial(_encode, on_device), self._encoded)
+        for batch in (batch for batch in batches if not batch.on_device):
+            self._encoding += 1
+            self._tasks.run(batch.cost, partial(_encode, [batch]), self._encoded)
+
+    def _next_batches(self) -> list[_Batch]:
+        full: list[_Batch] = []
+        filling: dict[int, _Batch] = {}
+        total = 0
+        while self._heap and total < _LAUNCH_BYTES:
             priority, order, index, channel = heapq.heappop(self._heap)
-            operation = channel.current
+            operation, server = channel.current, channel.servers[index]
             if index + 1 < operation.count:
                 heapq.heappush(self._heap, (priority, order, index + 1, channel))
-            batch = batches.setdefault(channel.servers[index], _Batch())
+            batch = filling.get(server) or filling.setdefault(server, _Batch(server))
             batch.parts.append((channel, index))
             size = wire.HEADER.size + operation.push_size(index)
             channel.tally.sent_bytes += size
             batch.size += size
             batch.on_device |= operation.on_device
-            # A device's partitions share a launch, and leave the host only their payloads.
+            total += size * operation.on_device
+            # A device's partitions leave the host only their payloads.
             batch.cost += size if operation.on_device else operation.cost(index)
             if batch.cost >= BATCH_BYTES:
-                break
-        for server, batch in batches.items():
-            self._encoding += 1
-            cost = BATCH_BYTES if batch.on_device else batch.cost  # the loop waits for no device
-            self._tasks.run(cost, partial(_encode, batch), partial(self._encoded, server))
+                if not operation.on_device:
+                    break
+                full.append(filling.pop(server))
+        return [*full, *filling.values()]
 
     def send(self, server: int, message: Bytes) -> None:
         if len(message) >= wire.ACKNOWLEDGED_BYTES:
@@ -89,26 +105,29 @@ class Outbound:
             self._messages_in_flight += 1
         self._link.send(server, message)
 
-    def _encoded(self, server: int, message: memoryview) -> None:
+    def _encoded(self, messages: list[tuple[_Batch, memoryview]]) -> None:
         self._encoding -= 1
-        self.send(server, message)
+        for batch, message in messages:
+            self._launching &= not batch.on_device
+            self.send(batch.server, message)
 
 
-def _encode(batch: _Batch) -> memoryview:
-    message = wire.allocate(batch.size)
-    offset, on_device = 0, []
-    for channel, index in batch.parts:
-        start = offset + wire.HEADER.size
-        message[offset:start] = channel.push_header(index)
-        offset = start + channel.current.push_size(index)
-        if channel.current.on_device:
-            on_device.append(launches.Part(channel, index, message[start:offset]))
-            continue
-        encode = partial(channel.current.encode, index, message[start:offset])
-        if channel.marks:
-            channel.marks[index].time("encode", encode)
-        else:
-            encode()
+def _encode(batches: list[_Batch]) -> list[tuple[_Batch, memoryview]]:
+    messages, on_device = [(batch, wire.allocate(batch.size)) for batch in batches], []
+    for batch, message in messages:
+        offset = 0
+        for channel, index in batch.parts:
+            start = offset + wire.HEADER.size
+            message[offset:start] = channel.push_header(index)
+            offset = start + channel.current.push_size(index)
+            if channel.current.on_device:
+                on_device.append(launches.Part(channel, index, message[start:offset]))
+                continue
+            encode = partial(channel.current.encode, index, message[start:offset])
+            if channel.marks:
+                channel.marks[index].time("encode", encode)
+            else:
+                encode()
     if on_device:
         launches.encode(on_device)
-    return message
+    return messages

@@ -147,6 +147,7 @@ class Pipeline:
         while self._definitions:
             server, definitions = self._definitions.popitem()
             self._outbound.send(server, b"".join(definitions))
+        self._link.busy = bool(self._busy)
         self._outbound.push_some()
         if self._leaving and self._said_goodbye is None and self._all_pushed():
             # Said before the results are back, so that a server can tell a round that never ends.

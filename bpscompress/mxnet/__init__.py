@@ -1,7 +1,5 @@
 """BytePS's and Horovod's interface for MXNet: `import bpscompress.mxnet as bps`."""
 
-from typing import NoReturn as _NoReturn
-
 from .._api import (
     allgather_object,
     barrier,
@@ -20,6 +18,8 @@ from .._api import (
     stats,
 )
 from .._errors import ConfigError, Error, JobError, PayloadError
+from .._front_end import init
+from .._front_end import refusing as _refusing
 from .._lifecycle import is_initialized, resume, shutdown
 from ._compression import Compression
 from ._functions import (
@@ -31,7 +31,6 @@ from ._functions import (
     broadcast_parameters,
     byteps_declare_tensor,
     byteps_push_pull,
-    init,
     suspend,
 )
 from ._optimizer import DistributedOptimizer
@@ -75,13 +74,4 @@ __all__ = [
     "suspend",
 ]
 
-
-class _NotOffered(ConfigError, AttributeError):
-    pass
-
-
-def __getattr__(name: str) -> _NoReturn:
-    raise _NotOffered(
-        f"{name!r} is not offered by bpscompress.mxnet; docs/migrating.md lists what is left out "
-        "of BytePS's and Horovod's interfaces"
-    )
+__getattr__ = _refusing(__name__)

@@ -1,13 +1,11 @@
 """Horovod's `Compression`, and the options that the trainer and the optimizer share."""
 
-import math
-import numbers
 from typing import Any
 
 import numpy as np
 
-from .._errors import ConfigError
-from ..compression.parse import Params, read_keys
+from .._front_end import with_compression
+from ..compression.parse import Params
 from ._engine import NDArray
 
 
@@ -40,18 +38,4 @@ class Compression:
 
 
 def general_keys(compression_params: Params, compression: Any = None) -> dict[str, Any]:
-    keys = read_keys("compression_params", compression_params)
-    if compression is Compression.fp16:
-        return {"values": "float16"} | keys
-    if compression not in (None, Compression.none):
-        raise ConfigError(
-            f"compression must be Compression.none or Compression.fp16, not {compression!r}; "
-            "codecs are chosen by compression_params"
-        )
-    return keys
-
-
-def positive(argument: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ConfigError(f"{argument} must be a number above 0, not {value!r}")
-    return float(value)
+    return with_compression(compression_params, compression, Compression)

@@ -5,21 +5,12 @@ from typing import Any
 
 from .. import _api
 from .._errors import ConfigError
+from .._front_end import check_same_names, declare_if_set, name_for
 from .._lifecycle import current
-from .._lifecycle import init as core_init
 from .._lifecycle import suspend as core_suspend
-from .._log import listed
 from . import _engine, _replicas
 from ._engine import NDArray
 from ._import import mx
-
-# Calls without a name take turns with this many names, so that they leave nothing behind.
-_UNNAMED = 64
-
-
-def init(lazy: bool = True, *, backend: str | None = None) -> None:
-    """Joins the job. BytePS's `lazy` makes no difference."""
-    core_init(lazy if isinstance(lazy, str) else backend)
 
 
 def suspend() -> None:
@@ -32,10 +23,7 @@ def suspend() -> None:
 
 def byteps_declare_tensor(name: str, **attributes: Any) -> None:
     """Sets how a name is compressed, by `byteps_*` attributes or by their short keys."""
-    if attributes:
-        _api.declare(name, **attributes)
-    else:
-        current().check()
+    declare_if_set(name, **attributes)
 
 
 def byteps_push_pull(
@@ -63,7 +51,7 @@ def allreduce_(
     scales = float(prescale_factor), float(postscale_factor)
     if form[0].kind != "f" and scales != (1, 1):
         raise ConfigError(f"{label}: {form[0]} cannot be scaled; cast it to a float type")
-    operation = job.sum(_named(name, "allreduce"), form, average, None, priority, *scales)
+    operation = job.sum(name_for(name, "allreduce"), form, average, None, priority, *scales)
     _engine.run(job, [(operation, tensor, form)])
     return tensor
 
@@ -85,7 +73,9 @@ def broadcast_(
     tensor: NDArray, root_rank: int, name: str | None = None, priority: int = 0
 ) -> NDArray:
     """Replaces the tensor with the root's, bit for bit."""
-    _replicas.broadcast_arrays(current(), {_named(name, "broadcast"): tensor}, root_rank, priority)
+    _replicas.broadcast_arrays(
+        current(), {name_for(name, "broadcast"): tensor}, root_rank, priority
+    )
     return tensor
 
 
@@ -121,12 +111,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
 
     own = set(named), _replicas.known_shapes(gluons)
     everyone = job.gather_objects(own, f"{prefix}/shapes()")
-    for rank, (names, _) in enumerate(everyone):
-        if names != set(named):
-            job.fail(
-                f"and worker {rank} disagree on what to broadcast: only one of them has "
-                + listed(sorted(names ^ set(named)), 4)
-            )
+    check_same_names(job, [names for names, _ in everyone])
     ready = _replicas.catch_up(gluons, [shapes for _, shapes in everyone])
     for name in gluons.keys() - ready.keys():
         _replicas.BroadcastOnInit(job, name, gluons[name], root)
@@ -134,10 +119,6 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
     _replicas.broadcast_arrays(job, arrays, root)
     for array in (*arrays.values(), *(param.list_data()[0] for param in ready.values())):
         array.wait_to_read()
-
-
-def _named(name: str | None, call: str) -> str:
-    return f"{call}({current().next_call(call) % _UNNAMED})" if name is None else name
 
 
 def _copy(name: str, tensor: NDArray) -> NDArray:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._errors import ConfigError
+from .._front_end import attributes_of
 from ..compression.parse import layered, parse_spec, wants_momentum
 from ..compression.spec import Spec
 from ._engine import NDArray
@@ -26,8 +27,7 @@ def sgd_momentum(optimizer: Optimizer) -> float | None:
 
 def spec_for(name: str, param: Any, general: dict[str, Any], optimizer: Optimizer) -> Spec:
     """`param` is a Gluon parameter with `byteps_*` attributes, or None."""
-    attributes = {key: getattr(param, key) for key in dir(param) if key.startswith("byteps")}
-    keys = layered(name, general, attributes)
+    keys = layered(name, general, attributes_of(param))
     if wants_momentum(name, keys):
         if not (momentum := sgd_momentum(optimizer)):
             what = type(optimizer).__name__ + (" without momentum" if momentum == 0 else "")

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from .. import _succession
 from .._errors import ConfigError
+from .._front_end import positive
 from .._lifecycle import current
 from ..compression.parse import Params
 from ..compression.spec import Spec
-from . import _engine, _momentum, _succession
-from ._compression import general_keys, positive
+from . import _engine, _momentum
+from ._compression import general_keys
 from ._engine import NDArray
 from ._import import mx
 

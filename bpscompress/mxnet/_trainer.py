@@ -10,15 +10,17 @@ from weakref import WeakMethod
 
 import numpy as np
 
+from .. import _succession
 from .._api import Handle
 from .._errors import ConfigError
+from .._front_end import positive
 from .._lifecycle import current
 from .._log import listed, log
 from ..compression.parse import Params
 from ..compression.partition import Array
 from ..compression.spec import Spec
-from . import _engine, _momentum, _replicas, _succession
-from ._compression import Compression, general_keys, positive
+from . import _engine, _momentum, _replicas
+from ._compression import Compression, general_keys
 from ._import import mx
 from ._optimizer import DistributedOptimizer
 from ._replicas import Parameter

@@ -12,6 +12,9 @@ from .placement import Placement, PlacementRequest
 
 Bytes = bytes | memoryview
 
+# Enough to keep a link busy, and little enough for a priority to overtake.
+WINDOW_BYTES = 1 << 20
+
 
 class PeerLost(JobError):
     """The job failed because a process died or fell silent, not for anything that it said."""
@@ -27,6 +30,8 @@ class Message(NamedTuple):
 class WorkerLink(Protocol):
     label: str  # how messages name this worker
     servers: Sequence[str]  # and each server
+    window_bytes: int  # how much may be in flight, for each server
+    busy: bool  # set by the pipeline while calls are under way
 
     def place(self, requests: list[PlacementRequest]) -> None:
         """Asks where partitions go. The answers come from `poll`."""

@@ -6,14 +6,16 @@ from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 from .._errors import JobError
-from .link import Bytes, Message, PeerLost
+from .link import WINDOW_BYTES, Bytes, Message, PeerLost
 from .placement import Placement, PlacementRequest, Placer
 
 Event = TypeVar("Event")
 
 
-class _End(Generic[Event]):
-    def __init__(self, failures: list[str]) -> None:
+class End(Generic[Event]):
+    """A link whose messages come from a thread of this process."""
+
+    def __init__(self, failures: list[JobError]) -> None:
         self.inbox: SimpleQueue[Event | None] = SimpleQueue()
         self._failures = failures
 
@@ -24,19 +26,23 @@ class _End(Generic[Event]):
         while not self.inbox.empty():
             events.append(self.inbox.get())
         if self._failures:
-            raise JobError(self._failures[0])
+            raise self._first_failure()
         return [event for event in events if event is not None]
 
     def wake(self) -> None:
         self.inbox.put(None)
 
     def fail(self, reason: str, lost: bool = False) -> JobError:
-        self._failures.append(reason)
-        return (PeerLost if lost else JobError)(self._failures[0])
+        self._failures.append((PeerLost if lost else JobError)(reason))
+        return self._first_failure()
+
+    def _first_failure(self) -> JobError:
+        return type(self._failures[0])(*self._failures[0].args)
 
 
-class LocalWorkerLink(_End[Message | Placement]):
+class LocalWorkerLink(End[Message | Placement]):
     label = "worker 0"
+    window_bytes, busy = WINDOW_BYTES, False
     servers: Sequence[str] = ("the aggregator in this process",)
 
     def __init__(self) -> None:
@@ -62,11 +68,11 @@ class LocalWorkerLink(_End[Message | Placement]):
         self.server.wake()
 
 
-class LocalServerLink(_End[Message]):
+class LocalServerLink(End[Message]):
     label = LocalWorkerLink.servers[0]
     workers: Sequence[str] = (LocalWorkerLink.label,)
 
-    def __init__(self, worker: LocalWorkerLink, failures: list[str]) -> None:
+    def __init__(self, worker: LocalWorkerLink, failures: list[JobError]) -> None:
         super().__init__(failures)
         self.stopped = False
         self._worker = worker

@@ -12,13 +12,15 @@ from .._errors import JobError
 from .._log import log
 from .._settings import Cluster, Settings
 from . import control, sockets
-from .link import Bytes, Message
+from .link import WINDOW_BYTES, Bytes, Message
 from .member import Member
 from .placement import Placement, PlacementRequest
 from .rate_file import Address, RateFile
 
 
 class ZmqWorkerLink:
+    window_bytes, busy = WINDOW_BYTES, False
+
     def __init__(self, settings: Settings, cluster: Cluster, watch: Callable[[], None]) -> None:
         """Returns once the whole job has joined and every server has answered."""
         place = self.position = settings.place

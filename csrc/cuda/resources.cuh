@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -40,6 +41,7 @@ class Buffer {
  public:
   T* get(size_t count) {
     if (count > count_) {
+      count = std::max(count, count_ + count_ / 2);  // freeing waits for the whole device
       memory_.reset();
       count_ = 0;
       void* made;

@@ -1,8 +1,8 @@
 // The k largest magnitudes, by radix selection: three histograms give the k-th largest key.
 //
 // The first comes with the fused pass. The second pass leaves a bit for each element that is still
-// a candidate, and later ones load only those. So all of x is read twice, however the input is
-// spread, and no list of candidates can overflow.
+// a candidate, and later ones load only those. So x is mostly read twice, and four times at
+// worst, and no list of candidates can overflow.
 #pragma once
 
 #include "stream.cuh"

@@ -52,7 +52,7 @@ def test_an_array_that_names_no_stream_waits_for_the_default_one():
 
 
 @each_protocol
-def test_a_slow_producer_holds_up_neither_the_caller_nor_other_tensors(alone, kind):
+def test_a_slow_producer_holds_up_neither_the_caller_nor_the_hosts_tensors(alone, kind):
     x = gradient(N, 0)
     bps.declare("slow", **TOPK)
     quick = bps.push_pull(kind(x), "quick")
@@ -124,7 +124,7 @@ def test_an_array_with_gaps_can_be_read_but_not_written(alone, kind):
     array, compressor = kind(x, view=lambda a: a[::2]), bps.Compressor(N)
     with pytest.warns(UserWarning, match="C order"):
         payload = compressor.compress(array)
-    assert payload == compressor.compress(x[::2])
+    assert payload == bps.Compressor(N).compress(x[::2])
     with pytest.raises(bps.ConfigError, match="w: the array has gaps"):
         bps.push_pull(array, "w")
     with pytest.raises(bps.ConfigError, match="contiguous"):
@@ -198,7 +198,7 @@ def test_kernels_that_cannot_load_give_way_to_the_host_and_say_why():
 )
 def test_an_error_of_cudas_is_an_exception_and_fails_a_job(alone, call, status, text):
     x, compressor = gradient(N, 0), bps.Compressor(N, **TOPK)
-    array = gpu.Array(x)
+    array = gpu.Packed(x).produce_later(x, 0)
     gpu.fail_next(call, status)
     with pytest.raises(bps.Error, match=f"CUDA: .*{text}"):
         compressor.compress(array)
@@ -240,5 +240,20 @@ def test_a_jobs_small_tensors_share_launches(alone):
         for handle in [bps.push_pull_async(array, name) for name, array in arrays.items()]:
             handle.wait()
         waits, allocations = gpu.counts("wait", "allocate") - before
-    assert waits < 30
+    assert waits < 15
     assert allocations < 10  # a buffer grows when a launch is the largest so far
+
+
+@gpu.needs_the_emulated_device
+def test_a_jobs_large_tensor_is_encoded_in_one_launch_and_nan_frees_nothing(monkeypatch, alone):
+    launches, encode = [], cuda.encode
+    monkeypatch.setattr(cuda, "encode", lambda each: (launches.append(len(each)), encode(each)))
+    bps.declare("w", values="bfloat16", ef="vanilla")
+    x = np.full(1_500_000, np.nan, "f4")
+    array = gpu.Array(x)
+    for _ in range(2):
+        before = gpu.counts("free")
+        bps.push_pull(array, "w")
+    assert launches == [2, 2]
+    assert gpu.counts("free") - before <= 2  # the queue's own two buffers may grow
+    assert (bps.push_pull(gpu.Array(np.ones_like(x)), "w").get() == 1).all()

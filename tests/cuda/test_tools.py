@@ -1,8 +1,8 @@
 """`doctor` and the benchmark with a device, and other libraries' arrays."""
 
-import importlib.util
 import json
 import platform
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import bpscompress as bps
 import gpu
 from bpscompress.cli.main import main
-from jobs import BPSCOMPRESS
+from jobs import BPSCOMPRESS, ROOT
 from reference import CODECS, STATEFUL, Exchange, gradient
 
 pytestmark = gpu.needs_a_device
@@ -49,33 +49,59 @@ def test_the_benchmark_measures_each_codec_and_case(tmp_path, monkeypatch, capsy
         assert row["encode"] > row["compress"] > 0
         assert row["decode"] > row["decompress"] > 0
     assert capsys.readouterr().out.count("topk-1%") == 3
+    targets = [sys.executable, ROOT / "benchmarks/gpu_targets.py", tmp_path / "r.json"]
+    verdicts = subprocess.run(targets, capture_output=True, text=True).stdout
+    assert f"{rows[0]['encode']:.2f}" in verdicts.splitlines()[0]
     assert "the whole call" in (tmp_path / "r.svg").read_text()
 
 
 @needs_a_real_device
+@pytest.mark.parametrize("library", ["cupy", "torch"])
 @pytest.mark.parametrize("codec", ["onebit", "topk"])
-def test_a_frameworks_array_from_a_busy_side_stream(alone, codec):
+def test_a_frameworks_array_from_a_side_stream_that_is_held_up(alone, library, codec):
+    module, device = pytest.importorskip(library, reason="this platform lacks it"), gpu.DEVICES - 1
     x, params = gradient(3_000_000, 0), CODECS[codec] | STATEFUL
     bps.declare("w", **params)
-    if importlib.util.find_spec("cupy"):
-        import cupy
+    reference = Exchange(params, 1, x.size, 1_024_000, "w")
+    for _ in range(2):  # the first round's allocations take long enough to hide a race
+        with module.cuda.Device(device) if library == "cupy" else module.cuda.device(device):
+            if library == "cupy":
+                source, array = module.asarray(x), module.zeros(x.size, "f4")
+                inside = module.cuda.Stream(non_blocking=True)
+                stream, download = inside.ptr, module.asnumpy
+                module.cuda.runtime.deviceSynchronize()
+            else:
+                source, array = module.from_numpy(x).cuda(), module.zeros(x.size).cuda()
+                inside = module.cuda.stream(own := module.cuda.Stream())
+                stream, download = own.cuda_stream, lambda a: a.cpu().numpy()
+                module.cuda.synchronize()
+            with inside:
+                gpu.hold_up(device, stream, 0.5)
+                array += source
+                handle = bps.push_pull_async(array, "w")
+        assert_array_equal(download(handle.wait()), reference.push_pull([x]))
 
-        source, array = cupy.asarray(x), cupy.zeros(x.size, "f4")
-        stream, download = cupy.cuda.Stream(non_blocking=True), cupy.asnumpy
-        cupy.cuda.runtime.deviceSynchronize()
-    else:
-        import torch
 
-        source, array = torch.from_numpy(x).cuda(), torch.zeros(x.size).cuda()
-        stream, download = torch.cuda.stream(torch.cuda.Stream()), lambda a: a.cpu().numpy()
-        torch.cuda.synchronize()
-    with stream:
-        for _ in range(2000):
-            array *= 0
-        array += source
-        handle = bps.push_pull_async(array, "w")
-    expected = Exchange(params, 1, x.size, 1_024_000, "w").push_pull([x])
-    assert_array_equal(download(handle.wait()), expected)
+@needs_a_real_device
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_pytorch_trains_to_the_same_gradients_on_a_gpu_that_is_not_current(alone, dtype):
+    torch = pytest.importorskip("torch", reason="this platform lacks it")
+    from bpscompress.torch import DistributedOptimizer
+
+    results = []
+    for device in ("cpu", f"cuda:{gpu.DEVICES - 1}"):
+        given = torch.from_numpy(gradient(4096, 0)).view(8, 8, 8, 8)
+        given = given.to(device, getattr(torch, dtype), memory_format=torch.channels_last)
+        param = torch.nn.Parameter(torch.zeros_like(given))
+        optimizer = DistributedOptimizer(
+            torch.optim.SGD([param], 1), compression_params="topk k=5% ef=vanilla"
+        )
+        for _ in range(3):
+            optimizer.step()
+            optimizer.zero_grad()
+            (param * given).sum().backward()
+        results.append(param.grad.float().cpu().numpy())
+    assert_array_equal(*results)
 
 
 @gpu.needs_the_emulated_device

@@ -20,14 +20,14 @@ using Clock = std::chrono::steady_clock;
 struct Stream {
   int device;
   std::deque<std::function<void()>> work;
-  size_t queued = 0, done = 0;
+  size_t queued = 0, done = 0, last_work = 0;  // the last that is more than an event
   bool busy = false;
 };
 
 struct Event {
   int device;
   Stream* stream = nullptr;
-  size_t position = 0;
+  size_t position = 0, needs = 0;
   Clock::time_point when;
 };
 
@@ -80,7 +80,7 @@ Status enqueue(Stream* stream, std::function<void()> work) {
   stream = resolved(stream);
   if (stream->device != current()) return kInvalid;
   stream->work.push_back(std::move(work));
-  ++stream->queued;
+  stream->last_work = ++stream->queued;
   return kOk;
 }
 
@@ -153,7 +153,7 @@ cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {
 
 cudaError_t cudaFree(void* pointer) {
   const std::lock_guard lock(machine.mutex);
-  if (!machine.allocations.erase(reinterpret_cast<uintptr_t>(pointer))) std::abort();
+  if (depth == 0 || !machine.allocations.erase(reinterpret_cast<uintptr_t>(pointer))) std::abort();
   ++machine.counts["free"];
   std::free(pointer);
   return cudaSuccess;
@@ -183,7 +183,10 @@ cudaError_t cudaEventRecord(Event* event, Stream* stream) {
     if (event->device != resolved(stream)->device) return kInvalid;
     event->stream = resolved(stream);
     event->position = event->stream->queued + 1;
-    return enqueue(stream, [=] { event->when = Clock::now(); });
+    event->needs = event->stream->last_work;
+    const Status status = enqueue(stream, [=] { event->when = Clock::now(); });
+    event->stream->last_work = event->needs;
+    return status;
   });
 }
 
@@ -302,7 +305,7 @@ int cuEventCreate(Event** event, unsigned flags) { return cudaEventCreateWithFla
 int cuEventRecord(Event* event, Stream* stream) { return cudaEventRecord(event, stream); }
 
 int cuEventQuery(Event* event) {
-  return api("query", [&] { return event->stream->done < event->position ? kNotReady : kOk; });
+  return api("query", [&] { return event->stream->done < event->needs ? kNotReady : kOk; });
 }
 
 int cuEventSynchronize(Event* event) {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import units
-from .presets import FASHION_MNIST, INPUTS, OPTIMIZERS, PEERS, PRESETS
+from .presets import FASHION_MNIST, INPUTS, OPTIMIZERS, PEERS, PRESETS, WAYS
 
 _MODEL = (
     "resnet50, transformer, a .json of shapes such as "
@@ -112,6 +112,16 @@ def _exchange(parser: ArgumentParser) -> None:
         action="extend",
         choices=[*PEERS, "none"],
         help="default: all that are installed",
+    )
+    parser.add_argument(
+        "--via",
+        nargs="+",
+        action="extend",
+        choices=WAYS,
+        help="the core's call, PyTorch's DistributedOptimizer or DDP's hook; default: push_pull",
+    )
+    parser.add_argument(
+        "--backend", choices=["ps", "torch"], help="servers, or torch.distributed; default: ps"
     )
     parser.add_argument("--steps", type=units.count, default=10, help="default: 10")
 

@@ -4,6 +4,7 @@ import statistics
 from argparse import Namespace
 from collections import defaultdict
 from contextlib import closing
+from importlib.util import find_spec
 from typing import Any
 
 from ..._errors import ConfigError, Error, JobError
@@ -15,7 +16,7 @@ from .on_this_host import OnThisHost
 from .presets import PEERS, chosen_codecs
 from .report import Bar, Report, Results, job_title, require_memory
 from .shapes import read_model, total_bytes
-from .steps import WARM_UP
+from .steps import WARM_UP, Subject
 from .units import bytes_text, figure, link_text
 
 _PROCESS_BYTES = 150e6
@@ -29,8 +30,14 @@ def run(args: Namespace) -> int:
     )
     codecs, forms = chosen_codecs(args.codec), read_model(args.model)
     peers = [peer for peer in PEERS if peer in (PEERS if args.peers is None else args.peers)]
-    systems: list[tuple[str, str | None, str | None]]  # a label, and a peer or settings
-    systems = [(label, None, str(spec)) for label, spec in codecs.items()]
+    ways = list(dict.fromkeys(args.via or ["push_pull"]))
+    if (ways != ["push_pull"] or args.backend == "torch") and not find_spec("torch"):
+        raise ConfigError('--via and --backend torch need PyTorch: pip install ".[torch]"')
+    systems = [
+        Subject(label if way == "push_pull" else f"{label}, {way}", None, str(spec), way)
+        for way in ways
+        for label, spec in codecs.items()
+    ]
     rows: list[Record] = []
     failed: dict[str, str] = {}
     place = _in_job(args) if in_job else _on_this_host(args, total_bytes(forms))
@@ -38,16 +45,16 @@ def run(args: Namespace) -> int:
         left_out = {peer: why for peer in peers if (why := place.obstacle(peer))}
         if left_out and args.peers:
             raise ConfigError("; ".join(f"--peers {name}: {why}" for name, why in left_out.items()))
-        systems += [(peer, peer, None) for peer in peers if peer not in left_out]
+        systems += [Subject(peer, peer) for peer in peers if peer not in left_out]
         with report.progress(len(systems) * (WARM_UP + args.steps)) as bar:
-            for label, peer, settings in systems:
-                bar.begin(PEERS[peer] if peer else label)
+            for subject in systems:
+                bar.begin(subject.title)
                 try:
-                    rows.append(_row(label, peer, settings, _measure(place, peer, settings, bar)))
+                    rows.append(_row(subject, _measure(place, subject, bar)))
                 except JobError:
                     raise
                 except Error as error:
-                    failed[label] = str(error)
+                    failed[subject.label] = str(error)
     results = {
         "model": args.model,
         "tensors": len(forms),
@@ -68,27 +75,27 @@ def run(args: Namespace) -> int:
 
 
 def _in_job(args: Namespace) -> InJob:
-    for flag in ("link", "workers", "servers", "colocate", "no_secret"):
+    for flag in ("link", "workers", "servers", "colocate", "no_secret", "backend"):
         if getattr(args, flag):
             raise ConfigError(
                 f"--{flag.replace('_', '-')} describes a job for the benchmark to start, but "
-                "DMLC_ROLE says that it runs inside one"
+                "DMLC_ROLE or a launcher says that it runs inside one"
             )
     return InJob(args.model, args.steps)
 
 
 def _on_this_host(args: Namespace, size: int) -> OnThisHost:
     workers = args.workers or 2
-    servers = server_count(args, workers)
+    if args.backend == "torch" and (args.servers or args.colocate):
+        raise ConfigError("--backend torch has no servers, so it takes neither -s nor --colocate")
+    servers = 0 if args.backend == "torch" else server_count(args, workers)
     needed = (workers * 4 + 2) * size + (workers + servers) * _PROCESS_BYTES
     require_memory(needed, f"{args.model} on {counted(workers, 'worker')}")
-    secret = not args.no_secret
+    secret = not args.no_secret and servers > 0
     return OnThisHost(args.model, args.steps, args.link, workers, servers, args.colocate, secret)
 
 
-def _measure(
-    place: InJob | OnThisHost, peer: str | None, settings: str | None, bar: Bar
-) -> list[list[Record]]:
+def _measure(place: InJob | OnThisHost, subject: Subject, bar: Bar) -> list[list[Record]]:
     """Every worker's record, for each step after the warm-up."""
     steps: defaultdict[int, list[Record]] = defaultdict(list)
 
@@ -96,19 +103,19 @@ def _measure(
         steps[record["step"]].append(record)
         bar.advance(len(steps[record["step"]]) == 1)
 
-    place.measure(peer, settings, note)
+    place.measure(subject, note)
     return [records for step, records in sorted(steps.items()) if step >= 0]
 
 
-def _row(label: str, peer: str | None, settings: str | None, steps: list[list[Record]]) -> Record:
+def _row(subject: Subject, steps: list[list[Record]]) -> Record:
     # A step is over when its slowest worker is done.
     times = [1000 * max(record["seconds"] for record in records) for records in steps]
     sent = [record["sent"] for records in steps for record in records]
     return {
-        "system": label,
-        "title": PEERS[peer] if peer else label,
-        "peer": peer is not None,
-        "settings": settings,
+        "system": subject.label,
+        "title": subject.title,
+        "peer": subject.peer is not None,
+        "settings": subject.settings,
         "ms": statistics.median(times),
         "each_ms": times,
         "sent_bytes": None if None in sent else round(statistics.mean(sent)),
@@ -118,8 +125,9 @@ def _row(label: str, peer: str | None, settings: str | None, steps: list[list[Re
 
 def _show(report: Report, results: Results) -> None:
     rows: dict[str, Any] = {row["system"]: row for row in results["systems"]}
-    base = rows.get("gloo") or rows.get("none")
-    against = [f"speed-up over {'Gloo' if base['peer'] else 'none'}"] if base else []
+    bases = {"gloo": "Gloo", "ddp": "DDP", "none": "none"}
+    base = next(filter(None, map(rows.get, bases)), None)
+    against = [f"speed-up over {bases[base['system']]}"] if base else []
     report.table(
         job_title(results),
         ["system", "ms", "fastest to slowest", *against, "sent"],

@@ -12,8 +12,8 @@ from ..._errors import Error, JobError
 from ..._settings import Settings, read_settings
 from ...transport import addresses
 from .cluster import Listener, Record
-from .own_system import PushPull
-from .steps import Gradients, timed_steps
+from .own_system import by_way
+from .steps import Gradients, Subject, timed_steps
 
 
 class InJob:
@@ -22,7 +22,7 @@ class InJob:
         self._settings = read_settings("worker")
         self._grouped = False
         bps.init()
-        self.encrypted = bool(self._settings.secret)
+        self.encrypted = bool(self._settings.secret) and self._settings.backend == "ps"
         self.workers, self.servers = bps.size(), bps.stats().servers
 
     def obstacle(self, peer: str) -> str | None:
@@ -35,13 +35,15 @@ class InJob:
             problem = f"PyTorch does not load on worker {bps.rank()} ({error})"
         return next(filter(None, bps.allgather_object(problem)), None)
 
-    def measure(self, peer: str | None, settings: str | None, listener: Listener) -> None:
+    def measure(self, subject: Subject, listener: Listener) -> None:
         """If a peer fails on any worker, all raise `Error`, and can go on with the next."""
-        if peer is None:
-            system = PushPull(self._gradients.forms, str(settings), f"{settings}/")
+        if subject.peer is None:
+            if subject.way == "hook":
+                self._make_group()
+            system = by_way(subject.way, self._gradients.forms, str(subject.settings))
             records = timed_steps(system, self._gradients, self._steps)
         else:
-            records = self._steps_of(peer)
+            records = self._steps_of(subject.peer)
         for record in records:
             everyones = bps.allgather_object(record)
             if failures := [each["failure"] for each in everyones if "failure" in each]:
@@ -76,7 +78,7 @@ class InJob:
 
     def _make_group(self) -> None:
         """Gloo takes the interface that the job uses, and rank 0 listens on that alone."""
-        if self._grouped:
+        if self._grouped or self._settings.backend == "torch":  # which has made one
             return
         from torch.distributed import TCPStore
 

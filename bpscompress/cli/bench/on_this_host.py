@@ -9,6 +9,7 @@ from typing import Any
 from ..._hosting import own_module
 from ..._settings import read_settings
 from .cluster import Listener, Process, cluster, environment, mxnet_obstacle
+from .steps import Subject
 
 _WORKER = "bpscompress.cli.bench.exchange_worker"
 
@@ -37,16 +38,18 @@ class OnThisHost:
         """Why this peer cannot run here, if it cannot."""
         if not peer.startswith("mxnet"):
             return None if importlib.util.find_spec("torch") else "PyTorch is not installed"
+        if not self.servers:
+            return "it needs servers"
         if not self._cluster.workers[0].private:
             return "it listens on every interface, and there is no network namespace to hold it"
         return mxnet_obstacle()
 
-    def measure(self, peer: str | None, settings: str | None, listener: Listener) -> None:
-        task = self._task | {"peer": peer, "settings": settings}
+    def measure(self, subject: Subject, listener: Listener) -> None:
+        task, peer = self._task | subject._asdict(), subject.peer
         worker = own_module(_WORKER, json.dumps(task))
-        if peer is None:
+        if peer is None and self.servers:
             self._cluster.run(worker, listener)
-        elif peer.startswith("mxnet"):
+        elif peer and peer.startswith("mxnet"):
             role = own_module("bpscompress.mxnet._import")
             commands = {"scheduler": role, "server": role, "worker": worker}
             self._cluster.supervise(self._cluster.with_roles(commands, {}), listener)

@@ -40,3 +40,11 @@ class PushPull(System):
         tensors = bps.stats().tensors
         names = (self._prefix + name for name in self._arrays)
         return sum(tensors[name].sent_bytes for name in names if name in tensors)
+
+
+def by_way(way: str, forms: dict[str, Form], settings: str) -> System:
+    if way == "push_pull":
+        return PushPull(forms, settings, f"{settings}/")
+    from .torch_systems import FrontEnd
+
+    return FrontEnd(forms, settings, way)

@@ -30,6 +30,7 @@ PEERS = {
     "mxnet": "MXNet dist_sync",
     "mxnet-2bit": "MXNet dist_sync, 2-bit",
 }
+WAYS = ("push_pull", "optimizer", "hook")  # into bpscompress; the last two are PyTorch's
 INPUTS = {
     "normal": "normal numbers",
     "zeros": "99.9% zeros",

@@ -171,6 +171,7 @@ def _machine() -> dict[str, Any]:
 
 def job_title(results: Results) -> str:
     servers = counted(results["servers"], "server") + " on their hosts" * results["colocated"]
+    servers = servers if results["servers"] or results["workers"] == 1 else "torch.distributed"
     return (
         f"{results['model']} ({counted(results['tensors'], 'tensor')}, "
         f"{bytes_text(results['bytes'])}), {counted(results['workers'], 'worker')}, {servers}, "

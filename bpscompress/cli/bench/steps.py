@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +14,25 @@ from ...compression.partition import Array
 from ...exchange.catalog import Form
 from .cluster import Record
 from .gradients import read_gradients
+from .presets import PEERS
 from .shapes import holds_gradients, read_model
 
 # PowerSGD compresses from its third step on, and DDP rebuilds its buckets in the second.
 WARM_UP = 3
 _SHIFTS, _COMPARED = 4099, 100_000
+
+
+class Subject(NamedTuple):
+    """What is measured: a peer, or else our own settings by one of the ways in."""
+
+    label: str
+    peer: str | None
+    settings: str | None = None
+    way: str = "push_pull"
+
+    @property
+    def title(self) -> str:
+        return PEERS[self.peer] if self.peer else self.label
 
 
 class Gradients:

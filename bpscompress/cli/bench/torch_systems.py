@@ -1,4 +1,4 @@
-"""PyTorch's ways to average gradients, as peers in `bench exchange`."""
+"""The ways to average gradients in PyTorch, its own and ours, for `bench exchange`."""
 
 import math
 from datetime import timedelta
@@ -8,7 +8,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
 
+import bpscompress.torch as bps
+
+from ...compression.parse import parse_spec
 from ...compression.partition import Array
 from ...exchange.catalog import Form
 from .shapes import total_bytes
@@ -21,8 +25,8 @@ def join(store: dist.Store, rank: int, size: int, patience: float) -> None:
 
 
 class _InGroup(System):
-    def __init__(self, forms: dict[str, Form]) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+    def __init__(self, forms: dict[str, Form], place: tuple[int, int] | None = None) -> None:
+        self.rank, self.size = place or (dist.get_rank(), dist.get_world_size())
         # PowerSGD takes neither an empty tensor nor a scalar.
         sizes = {name: size for name, (_, shape) in forms.items() if (size := math.prod(shape))}
         self._buffers = []
@@ -76,21 +80,11 @@ class _Model(torch.nn.Module):
         return _Given.apply(self.gradients, *self.weights)
 
 
-class Ddp(_InGroup):
-    def __init__(self, forms: dict[str, Form], hook: str | None) -> None:
-        if hook == "powersgd":  # each type would be a bucket
-            forms = {name: (np.dtype("float32"), shape) for name, (_, shape) in forms.items()}
-        super().__init__(forms)
-        model = _Model(list(self._gradients.values()))
-        self._weights = dict(zip(self._gradients, model.weights, strict=True))
-        # With several buckets, PowerSGD's chained collectives get out of order on Gloo.
-        megabytes = total_bytes(forms) // 2**18 + 1 if hook == "powersgd" else None
-        self._model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=megabytes)
-        if hook == "fp16":
-            self._model.register_comm_hook(None, default_hooks.fp16_compress_hook)
-        elif hook == "powersgd":
-            state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
-            self._model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+class _Backward(_InGroup):
+    def __init__(self, forms: dict[str, Form], place: tuple[int, int] | None = None) -> None:
+        super().__init__(forms, place)
+        self._model: Any = _Model(list(self._gradients.values()))
+        self._weights = dict(zip(self._gradients, self._model.weights, strict=True))
 
     def load(self, name: str, gradient: Array) -> None:
         if gradient.size:
@@ -102,6 +96,53 @@ class Ddp(_InGroup):
 
     def average(self, name: str) -> Array:
         return np.asarray(self._weights[name].grad)
+
+
+class Ddp(_Backward):
+    def __init__(self, forms: dict[str, Form], hook: str | None) -> None:
+        if hook == "powersgd":  # each type would be a bucket
+            forms = {name: (np.dtype("float32"), shape) for name, (_, shape) in forms.items()}
+        super().__init__(forms)
+        # With several buckets, PowerSGD's chained collectives get out of order on Gloo.
+        megabytes = total_bytes(forms) // 2**18 + 1 if hook == "powersgd" else None
+        self._model = DistributedDataParallel(self._model, bucket_cap_mb=megabytes)
+        if hook == "fp16":
+            self._model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        elif hook == "powersgd":
+            state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
+            self._model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+
+
+class FrontEnd(_Backward):
+    """bpscompress itself, through its optimizer or its hook."""
+
+    def __init__(self, forms: dict[str, Form], settings: str, way: str) -> None:
+        bps.init()
+        super().__init__(forms, (bps.rank(), bps.size()))
+        self._optimizer = None
+        if way == "hook":
+            self._model = bps.parallel.DistributedDataParallel(
+                self._model, compression_params=settings
+            )
+        else:
+            # Momentum in front of the codec needs an optimizer that has one.
+            momentum = parse_spec("", settings).mu or 0
+            self._optimizer = bps.DistributedOptimizer(
+                torch.optim.SGD(self._model.parameters(), 0.1, momentum),
+                compression_params=settings,
+            )
+
+    def barrier(self) -> None:
+        bps.barrier()
+
+    def average(self, name: str) -> Array:
+        result = super().average(name)
+        if self._optimizer is not None:
+            self._optimizer.step()  # outside the timing, as DDP has none
+        return result
+
+    def sent_bytes(self) -> int:
+        return bps.stats().sent_bytes
 
 
 def make(name: str, forms: dict[str, Form]) -> System:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..compression.spec import Spec
-from ..exchange.job import Job
+from .compression.spec import Spec
+from .exchange.job import Job
 
 
 @dataclass
@@ -25,9 +25,9 @@ class Claim:
         if alone and not self.warned and any(spec.ef or spec.mu is not None for spec in specs):
             self.warned = True
             warnings.warn(
-                "saved trainer states hold neither residuals nor the momentum in front of the "
-                "codec, so in a new job those start from zero; call bps.save_state() and "
-                "bps.load_state() too",
+                "the saved states of a trainer or an optimizer hold neither residuals nor the "
+                "momentum in front of the codec, so in a new job those start from zero; call "
+                "bps.save_state() and bps.load_state() too",
                 stacklevel=4,
             )
 

@@ -1,0 +1,106 @@
+"""BytePS's and Horovod's interface for PyTorch: `import bpscompress.torch as bps`."""
+
+from .._api import (
+    allgather_object,
+    barrier,
+    broadcast_object,
+    cross_rank,
+    cross_size,
+    load_state,
+    local_rank,
+    local_size,
+    rank,
+    save_state,
+    size,
+    stats,
+)
+from .._errors import ConfigError, Error, JobError, PayloadError
+from .._front_end import declare_if_set as declare
+from .._front_end import init
+from .._front_end import refusing as _refusing
+from .._lifecycle import is_initialized, resume, shutdown, suspend
+from . import parallel
+from ._ddp import HookState, compression_hook
+from ._functions import (
+    allgather,
+    allreduce,
+    allreduce_,
+    allreduce_async,
+    allreduce_async_,
+    broadcast,
+    broadcast_,
+    grouped_allreduce,
+    poll,
+    push_pull,
+    push_pull_async,
+    push_pull_async_inplace,
+    push_pull_inplace,
+    synchronize,
+)
+from ._functions import push_pull_async_inplace as byteps_push_pull
+from ._import import torch as _torch
+from ._optimizer import DistributedOptimizer
+from ._options import Compression
+from ._options import Op as _Op
+from ._replicas import broadcast_optimizer_state, broadcast_parameters
+
+__all__ = [
+    "Adasum",
+    "Average",
+    "Compression",
+    "ConfigError",
+    "DistributedOptimizer",
+    "Error",
+    "HookState",
+    "JobError",
+    "PayloadError",
+    "Sum",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "byteps_push_pull",
+    "compression_hook",
+    "cross_rank",
+    "cross_size",
+    "declare",
+    "grouped_allreduce",
+    "init",
+    "is_initialized",
+    "load_state",
+    "local_rank",
+    "local_size",
+    "nccl_built",
+    "parallel",
+    "poll",
+    "push_pull",
+    "push_pull_async",
+    "push_pull_async_inplace",
+    "push_pull_inplace",
+    "rank",
+    "resume",
+    "save_state",
+    "shutdown",
+    "size",
+    "stats",
+    "suspend",
+    "synchronize",
+]
+
+Average, Sum, Adasum = _Op
+
+
+def nccl_built() -> bool:
+    """Whether this PyTorch has NCCL."""
+    return bool(_torch.distributed.is_nccl_available())
+
+
+__getattr__ = _refusing(__name__)

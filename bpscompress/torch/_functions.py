@@ -1,0 +1,267 @@
+"""BytePS's and Horovod's functions on tensors."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from .._errors import ConfigError
+from .._front_end import name_for
+from .._lifecycle import current
+from ._import import Tensor, torch
+from ._options import Compression, Op, averages
+from ._tensors import InPlace, as_array, as_tensor, checked
+
+
+class Handle:
+    """For `poll` and `synchronize`."""
+
+    def __init__(self, work: InPlace, finish: Callable[[Tensor], Tensor]) -> None:
+        self._work, self._finish = work, finish
+        self._result: Tensor | None = None
+
+    def done(self) -> bool:
+        return self._work.done()
+
+    def wait(self) -> Tensor:
+        if self._result is None:
+            self._result = self._finish(self._work.wait())
+        return self._result
+
+
+def poll(handle: Handle) -> bool:
+    """Whether `synchronize` would return or raise at once."""
+    return _checked(handle).done()
+
+
+def synchronize(handle: Handle) -> Tensor:
+    """Waits for an asynchronous call, and returns its result."""
+    return _checked(handle).wait()
+
+
+def _checked(handle: Any) -> Handle:
+    if not isinstance(handle, Handle):
+        raise ConfigError(f"expected what an asynchronous call returned, not {handle!r}")
+    return handle
+
+
+def _changed(tensor: Tensor) -> Tensor:
+    """So that autograd refuses a graph that has saved the old values."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+    return tensor
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().resolve_conj()
+    return tensor.clone() if tensor.layout == torch.strided else tensor.to_dense()
+
+
+def _reduce(
+    tensor: Tensor,
+    average: bool,
+    name: str | None,
+    compression: Any,
+    in_place: bool,
+    scales: tuple[float, float] = (1.0, 1.0),
+    priority: int = 0,
+) -> Handle:
+    job, label, compression = current(), name or "allreduce", compression or Compression.none
+    if not hasattr(compression, "compress"):
+        raise ConfigError(f"{label}: compression must be Compression.none or Compression.fp16")
+    checked(label, tensor)
+    before, after = map(float, scales)
+    if (before, after) != (1, 1) and not (tensor.is_floating_point() or tensor.is_complex()):
+        raise ConfigError(f"{label}: {tensor.dtype} cannot be scaled; cast it to a float type")
+    sent, context = compression.compress(tensor if in_place else _own_copy(tensor))
+    name = name_for(name, "allreduce")
+
+    def finish(result: Tensor) -> Tensor:
+        result = compression.decompress(result, context)
+        if in_place and result is not tensor:
+            tensor.detach().copy_(result)
+        return _changed(tensor) if in_place else result
+
+    operation_for = partial(
+        job.sum, name, average=average, priority=priority, prescale=before, postscale=after
+    )
+    return Handle(InPlace(job, name, sent, operation_for), finish)
+
+
+class _Collective(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, forward: Any, backward: Any) -> Tensor:
+        context.backward_of = backward
+        return forward(tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.backward_of(gradient), None, None
+
+
+def _differentiable(
+    tensor: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
+) -> Tensor:
+    wanted = isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
+    return _Collective.apply(tensor, forward, backward) if wanted else forward(tensor)
+
+
+def _of_gradient(name: str | None) -> str | None:
+    return name and f"{name}/gradient"
+
+
+def allreduce_async(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    *,
+    op: Op | None = None,
+    compression: Any = Compression.none,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Handle:
+    """Starts to average or sum into a new tensor."""
+    scales = prescale_factor, postscale_factor
+    return _reduce(tensor, averages(op, average), name, compression, False, scales)
+
+
+def allreduce_async_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    *,
+    op: Op | None = None,
+    compression: Any = Compression.none,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Handle:
+    """Starts to average or sum in place."""
+    scales = prescale_factor, postscale_factor
+    return _reduce(tensor, averages(op, average), name, compression, True, scales)
+
+
+def allreduce(
+    tensor: Tensor, average: bool | None = None, name: str | None = None, **options: Any
+) -> Tensor:
+    """Returns the average or the sum as a new tensor. It takes `allreduce_async`'s options."""
+    return _differentiable(
+        tensor,
+        lambda x: allreduce_async(x, average, name, **options).wait(),
+        lambda gradient: allreduce(gradient, average, _of_gradient(name), **options),
+    )
+
+
+def allreduce_(
+    tensor: Tensor, average: bool | None = None, name: str | None = None, **options: Any
+) -> Tensor:
+    """Averages or sums in place."""
+    return allreduce_async_(tensor, average, name, **options).wait()
+
+
+def grouped_allreduce(
+    tensors: Sequence[Tensor], average: bool | None = None, name: str | None = None, **options: Any
+) -> list[Tensor]:
+    """`allreduce` for several tensors at once."""
+    if isinstance(tensors, Tensor):
+        raise ConfigError("grouped_allreduce takes a list of tensors; for one, use allreduce")
+    tensors = [checked(name or "grouped_allreduce", tensor) for tensor in tensors]
+    names = [name and f"{name}/{index}" for index in range(len(tensors))]
+    handles = [
+        allreduce_async(x, average, each, **options) for x, each in zip(tensors, names, strict=True)
+    ]
+
+    def result(tensor: Tensor, name: str | None, handle: Handle) -> Tensor:
+        backward = partial(allreduce, average=average, name=_of_gradient(name), **options)
+        return _differentiable(tensor, lambda _: handle.wait(), backward)
+
+    return list(map(result, tensors, names, handles))
+
+
+def push_pull_async(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+    compression: Any = Compression.none,
+) -> Handle:
+    """BytePS's `allreduce_async`."""
+    return _reduce(tensor, average, name, compression, False, priority=priority)
+
+
+def push_pull_async_inplace(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+    compression: Any = Compression.none,
+) -> Handle:
+    """BytePS's `allreduce_async_`."""
+    return _reduce(tensor, average, name, compression, True, priority=priority)
+
+
+def push_pull(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+    compression: Any = Compression.none,
+) -> Tensor:
+    """BytePS's `allreduce`. Unlike the core's `push_pull`, it returns a new tensor."""
+    return _differentiable(
+        tensor,
+        lambda x: push_pull_async(x, average, name, version, priority, compression).wait(),
+        lambda gradient: push_pull(gradient, average, _of_gradient(name), 0, priority, compression),
+    )
+
+
+def push_pull_inplace(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+    compression: Any = Compression.none,
+) -> Tensor:
+    """BytePS's `allreduce_`."""
+    return push_pull_async_inplace(tensor, average, name, version, priority, compression).wait()
+
+
+def start_broadcast(tensor: Tensor, root_rank: int, name: str) -> Handle:
+    job = current()
+    return Handle(
+        InPlace(job, name, tensor, partial(job.broadcast, name, root=root_rank)), _changed
+    )
+
+
+def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
+    """Replaces the tensor with the root's, bit for bit."""
+    return start_broadcast(tensor, root_rank, name_for(name, "broadcast")).wait()
+
+
+def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
+    """Returns the root's tensor as a new one."""
+
+    def backward(gradient: Tensor) -> Tensor:
+        mean = allreduce(gradient, name=_of_gradient(name))
+        return mean if current().place.rank == root_rank else torch.zeros_like(mean)
+
+    checked(name or "broadcast", tensor)
+    return _differentiable(tensor, lambda x: broadcast_(_own_copy(x), root_rank, name), backward)
+
+
+def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
+    """All workers' tensors, joined along the first dimension, which may differ."""
+    job, label = current(), name or "allgather()"
+
+    def forward(x: Tensor) -> Tensor:
+        gathered = job.allgather(as_array(label, x.detach().cpu()), label)
+        return as_tensor(gathered, x.dtype).to(x.device)
+
+    def backward(gradient: Tensor) -> Tensor:
+        lengths = job.gather_objects(len(torch.atleast_1d(tensor)), f"{label}/lengths()")
+        mean = allreduce(gradient, name=_of_gradient(name))
+        return mean.split(lengths)[job.place.rank].reshape(tensor.shape)
+
+    return _differentiable(checked(label, tensor), forward, backward)

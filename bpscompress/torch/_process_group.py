@@ -1,0 +1,56 @@
+"""A process group on top of the job, for what DDP exchanges besides gradients. A job with servers
+has no other, and Gloo would open ports that the secret does not guard."""
+
+from typing import Any
+
+from .._errors import ConfigError
+from .._lifecycle import current
+from . import _functions
+from ._import import Tensor, torch
+
+dist = torch.distributed
+
+_NAME = "bpscompress"
+
+
+def make_the_default() -> None:
+    place = current().place
+    dist.Backend.register_backend(
+        _NAME, lambda _, rank, size, __: _Group(rank, size), devices=["cpu", "cuda"]
+    )
+    dist.init_process_group(_NAME, store=dist.HashStore(), rank=place.rank, world_size=place.size)
+
+
+def _done(result: Any) -> Any:
+    future = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future)
+
+
+class _Group(dist.ProcessGroup):  # type: ignore[name-defined]
+    def getBackendName(self) -> str:
+        return _NAME
+
+    def allreduce(self, tensors: list[Tensor], options: Any = None) -> Any:
+        op = options.reduceOp if options else dist.ReduceOp.SUM
+        if not (op == dist.ReduceOp.SUM or op == dist.ReduceOp.AVG):
+            raise ConfigError("in a job with servers, torch.distributed can only sum or average")
+        for tensor in tensors:
+            _functions.allreduce_(tensor, op == dist.ReduceOp.AVG, "torch.distributed/all_reduce()")
+        return _done(tensors)
+
+    def broadcast(self, tensors: list[Tensor], options: Any) -> Any:
+        for tensor in tensors:
+            _functions.broadcast_(tensor, options.rootRank, "torch.distributed/broadcast()")
+        return _done(tensors)
+
+    def allgather(self, outputs: list[list[Tensor]], tensors: list[Tensor], _: Any = None) -> Any:
+        for output, tensor in zip(outputs, tensors, strict=True):
+            gathered = _functions.allgather(tensor.detach()[None], "torch.distributed/all_gather()")
+            for target, each in zip(output, gathered, strict=True):
+                target.copy_(each)
+        return _done(outputs)
+
+    def barrier(self, opts: Any = None) -> Any:
+        current().barrier()
+        return _done([])

@@ -1,0 +1,93 @@
+"""Makes replicas equal: their parameters, and their optimizers."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .._errors import ConfigError
+from .._front_end import check_same_names
+from .._lifecycle import current
+from .._log import listed
+from ._functions import start_broadcast
+from ._import import Tensor, torch
+
+_TENSOR = "bpscompress: a tensor"  # stands for one, so that the rest needs no pickle
+
+
+def broadcast_parameters(params: Any, root_rank: int = 0) -> None:
+    """Gives every worker the root's values, from a state dict or from pairs of name and tensor."""
+    job = current()
+    root = job.checked_root("broadcast_parameters", root_rank)
+    if not isinstance(params, Iterable) or isinstance(params, str | Tensor | torch.nn.Module):
+        raise ConfigError(
+            f"expected model.state_dict() or model.named_parameters(), not {type(params).__name__}"
+        )
+    pairs = [
+        each if isinstance(each, tuple | list) and len(each) == 2 else (index, each)
+        for index, each in enumerate(params.items() if isinstance(params, Mapping) else params)
+    ]
+    if twice := [
+        name for name, count in Counter(str(name) for name, _ in pairs).items() if count > 1
+    ]:
+        raise ConfigError(
+            f"broadcast_parameters: give each its own name, unlike {listed(twice, 4)}"
+        )
+    if others := [name for name, value in pairs if not isinstance(value, Tensor | None)]:
+        warnings.warn(
+            f"broadcast_parameters leaves out what is no tensor: {listed(others, 4)}; "
+            "use broadcast_object for that",
+            stacklevel=2,
+        )
+    named = {f"broadcast/{name}": value for name, value in pairs if isinstance(value, Tensor)}
+    if lazy := [name for name, value in named.items() if torch.nn.parameter.is_lazy(value)]:
+        raise ConfigError(f"{lazy[0]} has no shape yet; run one forward pass first")
+    check_same_names(job, job.gather_objects(set(named), "broadcast/names()"))
+    _broadcast_all(named, root)
+
+
+def broadcast_optimizer_state(optimizer: Any, root_rank: int = 0) -> None:
+    """Gives every worker the root's state and settings, whatever state it has itself."""
+    job = current()
+    root = job.checked_root("broadcast_optimizer_state", root_rank)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(f"expected an optimizer, not {type(optimizer).__name__}")
+    tensors: list[Tensor] = []
+
+    def describe(tensor: Tensor) -> Any:
+        tensors.append(tensor.to_dense())
+        return _TENSOR, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+
+    def allocate(description: Any) -> Tensor:
+        tensors.append(torch.empty(description[2], dtype=getattr(torch, description[1])))
+        return tensors[-1]
+
+    is_root = job.place.rank == root
+    own = _mapped(optimizer.state_dict(), torch.is_tensor, describe) if is_root else None
+    (outline,) = job.gather_objects(own, "broadcast/optimizer()", root)
+    state = None if is_root else _mapped(outline, _is_description, allocate)
+    _broadcast_all({f"broadcast/optimizer({i})": each for i, each in enumerate(tensors)}, root)
+    if state is not None:
+        # A wrapper would take this for a checkpoint that has lost its residuals.
+        getattr(optimizer, "_load_as_it_is", optimizer.load_state_dict)(state)
+
+
+def _broadcast_all(tensors: Mapping[str, Tensor], root: int) -> None:
+    for handle in [start_broadcast(tensor, root, name) for name, tensor in tensors.items()]:
+        handle.wait()
+
+
+def _is_description(value: Any) -> bool:
+    return (
+        type(value) is tuple and len(value) == 3 and type(value[0]) is str and value[0] == _TENSOR
+    )
+
+
+def _mapped(tree: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    if is_leaf(tree):
+        return change(tree)
+    if isinstance(tree, Mapping):
+        return {key: _mapped(value, is_leaf, change) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(_mapped(value, is_leaf, change) for value in tree)
+    return tree

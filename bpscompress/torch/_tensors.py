@@ -1,0 +1,75 @@
+"""Tensors as the core's arrays, and operations that run on them in place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._errors import ConfigError
+from ..compression import cuda
+from ..compression.partition import Array
+from ..device.arrays import bfloat16
+from ..exchange.catalog import Form
+from ..exchange.job import Job
+from ..exchange.operations import Operation
+from ._import import Tensor, torch
+
+
+def checked(name: str, tensor: Any) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise ConfigError(f"{name}: expected a tensor, not {type(tensor).__name__}")
+    return tensor
+
+
+def as_array(name: str, tensor: Tensor) -> Array:
+    """A view, for a tensor on the CPU."""
+    try:
+        if tensor.dtype == torch.bfloat16:
+            return np.asarray(tensor.view(torch.int16).numpy()).view(bfloat16())
+        return np.asarray(tensor.numpy())
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f"{name}: cannot exchange this tensor: {error}") from None
+
+
+def as_tensor(array: Array, dtype: Any) -> Tensor:
+    return torch.from_numpy(array.view("i2") if dtype == torch.bfloat16 else array).view(dtype)
+
+
+def on_gpu(tensor: Tensor) -> bool:
+    return bool(tensor.is_cuda) and torch.version.hip is None
+
+
+class InPlace:
+    """An operation under way on a tensor, which is to be left alone until `wait` returns."""
+
+    def __init__(
+        self, job: Job, name: str, tensor: Tensor, operation_for: Callable[[Form], Operation]
+    ) -> None:
+        self._job, self.tensor = job, checked(name, tensor)
+        if tensor.layout != torch.strided:
+            raise ConfigError(f"{name}: a sparse tensor cannot hold a result; call to_dense()")
+        own = tensor.detach()
+        own = self._target = torch.view_as_real(own) if own.is_complex() else own
+        if not own.is_contiguous() and any(
+            stride == 0 and length > 1
+            for stride, length in zip(own.stride(), own.shape, strict=True)
+        ):
+            raise ConfigError(f"{name}: the tensor's elements share memory; pass a clone()")
+        found = None
+        if on_gpu(own):
+            found = cuda.find(name, own := own.contiguous())
+        elif not own.is_cpu:
+            own = own.cpu()
+        self._worked_on, array = own, found or as_array(name, own)
+        self._operation = operation_for((array.dtype, array.shape))
+        job.start(self._operation, array)
+
+    def done(self) -> bool:
+        return self._operation.outcome.done
+
+    def wait(self) -> Tensor:
+        self._job.wait(self._operation)
+        if self._worked_on is not self._target:
+            self._target.copy_(self._worked_on)
+            self._worked_on = self._target
+        return self.tensor

@@ -1,0 +1,82 @@
+"""Small PyTorch models and real data for the tests, and the two ways to distribute them."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import bpscompress.torch as bps
+
+LOSSLESS = {"compressor": "topk", "k": "100%", "ef": "vanilla", "momentum": "nesterov"}
+ONEBIT = {"compressor": "onebit", "scaling": True, "ef": "vanilla"}
+TOPK = {"compressor": "topk", "k": 0.05, "ef": "vanilla"}
+WAYS = ["optimizer", "hook"]
+
+
+@functools.cache
+def digits():
+    from sklearn.datasets import load_digits
+
+    x, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(x))
+    return torch.from_numpy((x[order] / 16).astype("f4")), torch.from_numpy(y[order])
+
+
+def batch(step, rank=0, workers=1, size=24):
+    rows = np.random.default_rng(step).choice(1400, size, replace=False)[rank::workers]
+    return tuple(column[rows] for column in digits())
+
+
+def share(step):
+    return batch(step, bps.rank(), bps.size())
+
+
+def mlp(seed=0, hidden=24):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(64, hidden), nn.Tanh(), nn.Linear(hidden, 10))
+
+
+def sgd(net, **options):
+    return torch.optim.SGD(net.parameters(), **{"lr": 0.1} | options)
+
+
+def distributed(way, net, optimizer, params=None, scaler=None, **options):
+    """The model to call, and the optimizer to step. The way "alone" is PyTorch's own."""
+    if way == "optimizer":
+        bps.broadcast_parameters(net.state_dict())
+        own = {"compression_params": params, "grad_scaler": scaler}
+        return net, bps.DistributedOptimizer(optimizer, net.named_parameters(), **own, **options)
+    if way == "hook":
+        net = DistributedDataParallel(net, **options)
+        net.register_comm_hook(bps.HookState(net, params, optimizer, scaler), bps.compression_hook)
+    return net, optimizer
+
+
+def loss_of(net, x, y):
+    return nn.functional.cross_entropy(net(x).float(), y)
+
+
+def train(net, optimizer, steps, data=share, after=lambda: None):
+    for step in range(steps) if isinstance(steps, int) else steps:
+        optimizer.zero_grad()
+        loss_of(net, *data(step)).backward()
+        optimizer.step()
+        after()
+    return weights(net)
+
+
+def weights(net):
+    return np.concatenate([p.detach().float().numpy().ravel() for p in net.parameters()])
+
+
+def accuracy(net):
+    x, y = (column[1400:] for column in digits())
+    with torch.no_grad():
+        return float((net(x).argmax(1) == y).float().mean())
+
+
+def assert_replicas_match(replicas, expected, atol=2e-6):
+    assert len({replica.tobytes() for replica in replicas}) == 1
+    np.testing.assert_allclose(replicas[0], expected, atol=atol, equal_nan=False)
