@@ -8,11 +8,12 @@ import json
 import struct
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from threading import Event, Lock, Thread
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._errors import JobError
 from . import control
@@ -23,6 +24,8 @@ from .placement import Placement, PlacementRequest, Placer
 if TYPE_CHECKING:
     from .torch_group import Group
 
+Item = TypeVar("Item")
+
 _PUSH, _RESULT, _PLACE, _PLACED, _ABORT = range(5)
 _FRAME = struct.Struct("<QQ")  # its kind and its length
 
@@ -31,6 +34,8 @@ _CYCLE_BYTES = 4 << 20
 # How long a rank with nothing to send holds up the next cycle. It grows as the job stays quiet,
 # but hardly for one who waits for results: a slower rank must find it in the cycle already.
 _LEAST_PAUSE, _PAUSE_WHILE_BUSY, _LONGEST_PAUSE = 0.0005, 0.002, 0.1
+# A cycle takes processor time, so while kernels are making more, a few bytes wait for them.
+_PAUSE_WHILE_WORKING, _WORTH_A_CYCLE = 0.01, 300_000
 _VERDICT_SECONDS = 3.0
 
 
@@ -40,7 +45,9 @@ class Mesh:
         self._failures: list[JobError] = []
         self._outboxes: list[deque[tuple[int, Bytes]]] = [deque() for _ in self.labels]
         self._placer, self._placing = Placer(group.size), Lock()
+        self._under_way: deque[tuple[Callable[[], NDArray[np.uint8]], list[int]]] = deque()
         self._news = Event()
+        self._unsent = 0  # since the last cycle. Threads may miscount it, which costs a pause
         self._leaving = False
         self._complaint: JobError | None = None
         self.worker = MeshWorkerLink(self, self._failures)
@@ -53,6 +60,13 @@ class Mesh:
             self._deliver(rank, kind, memoryview(data))
         else:
             self._outboxes[rank].append((kind, data))
+            self._unsent += len(data)
+        self._unsent += 1  # even its own share needs a cycle, for the others' pushes
+        if self._unsent >= _WORTH_A_CYCLE or kind in (_PLACE, _PLACED):
+            self.hurry()
+
+    def hurry_if_idle(self) -> None:
+        if self._unsent and not self.worker.working and not self.server.working:
             self.hurry()
 
     def hurry(self) -> None:
@@ -80,12 +94,8 @@ class Mesh:
         try:
             active = time.monotonic()
             while True:
-                longest = _PAUSE_WHILE_BUSY if self.worker.busy else _LONGEST_PAUSE
-                if not any(self._outboxes):
-                    self._news.wait(
-                        min(max((time.monotonic() - active) / 4, _LEAST_PAUSE), longest)
-                    )
-                self._news.clear()
+                if not self._under_way:
+                    self._pause(time.monotonic() - active)
                 moved, all_left = self._cycle()
                 if all_left:
                     return
@@ -95,10 +105,20 @@ class Mesh:
         except Exception as error:
             self._failures.append(JobError(f"{self.labels[self.rank]} failed: {error!r}"))
         finally:
+            self._under_way.clear()
             self._group.close()
             self.server.stopped = not self._failures
             self.server.wake()
             self.worker.wake()
+
+    def _pause(self, quiet: float) -> None:
+        longest = _PAUSE_WHILE_BUSY if self.worker.busy else _LONGEST_PAUSE
+        began = time.monotonic()
+        self._news.wait(min(max(quiet / 4, _LEAST_PAUSE), longest))
+        if self.worker.working or self.server.working:
+            self._news.wait(began + _PAUSE_WHILE_WORKING - time.monotonic())
+        self._news.clear()
+        self._unsent = 0
 
     def _cycle(self) -> tuple[bool, bool]:
         """Returns whether any rank sent anything, and whether all have left."""
@@ -109,13 +129,19 @@ class Mesh:
             shares = [[_FRAME.pack(_ABORT, len(word)), word]] * len(self.labels)
         else:
             shares = [self._take(outbox) for outbox in self._outboxes]
-        sizes = [sum(map(len, share)) for share in shares]
-        rows = np.array([[size, any(sizes), leaving] for size in sizes], np.int64)
-        due, sending, left = self._group.exchange_sizes(rows).T.tolist()
+        backlog, sizes = any(self._outboxes), [sum(map(len, share)) for share in shares]
+        flags = any(sizes), backlog, complaint is not None, leaving
+        rows = np.array([[size, *flags] for size in sizes], np.int64)
+        due, sending, backlogs, failing, left = self._group.exchange_sizes(rows).T.tolist()
         if any(sending):
             pieces = [np.frombuffer(piece, np.uint8) for share in shares for piece in share]
             data = np.concatenate([np.empty(0, np.uint8), *pieces])
-            received = self._group.exchange(data, sizes, due).data
+            self._under_way.append((self._group.start_exchange(data, sizes, due), due))
+        # With more to come, the next cycle is made ready while this one's bytes are on the wire.
+        ahead = any(sending) and any(backlogs) and not any(failing) and not all(left)
+        while len(self._under_way) > ahead:
+            finish, due = self._under_way.popleft()
+            received = finish().data
             for rank, size in enumerate(due):
                 for kind, body in _frames(received[:size]):
                     self._deliver(rank, kind, body)
@@ -156,13 +182,34 @@ def _frames(data: memoryview) -> Iterator[tuple[int, memoryview]]:
         data = data[_FRAME.size + length :]
 
 
-class MeshWorkerLink(End[Message | Placement]):
+class _MeshEnd(End[Item]):
     def __init__(self, mesh: Mesh, failures: list[JobError]) -> None:
         super().__init__(failures)
-        self._mesh, self.label, self.busy = mesh, mesh.labels[mesh.rank], False
+        self._mesh, self.label, self._waiting = mesh, mesh.labels[mesh.rank], True
+
+    @property
+    def working(self) -> bool:
+        return not (self._waiting and self.inbox.empty())
+
+    def poll(self, seconds: float) -> list[Item]:
+        self._waiting = seconds > 0
+        self._mesh.hurry_if_idle()
+        try:
+            return super().poll(seconds)
+        finally:
+            self._waiting = False
+
+    def fail(self, reason: str, lost: bool = False) -> JobError:
+        return self._mesh.fail(reason, lost)
+
+
+class MeshWorkerLink(_MeshEnd[Message | Placement]):
+    def __init__(self, mesh: Mesh, failures: list[JobError]) -> None:
+        super().__init__(mesh, failures)
+        self.busy = False
         self.servers: Sequence[str] = mesh.labels
-        # A receipt takes two cycles, and meanwhile the next ones must fill.
-        self.window_bytes = max(6 * _CYCLE_BYTES // len(mesh.labels), WINDOW_BYTES)
+        # A receipt takes several cycles, and meanwhile the next ones must fill.
+        self.window_bytes = max(12 * _CYCLE_BYTES // len(mesh.labels), WINDOW_BYTES)
 
     def place(self, requests: list[PlacementRequest]) -> None:
         self._mesh.send(0, _PLACE, json.dumps(requests).encode())
@@ -172,23 +219,19 @@ class MeshWorkerLink(End[Message | Placement]):
 
     def send(self, server: int, data: Bytes) -> None:
         self._mesh.send(server, _PUSH, data)
-        self._mesh.hurry()  # even for its own share, which needs the others' pushes
-
-    def fail(self, reason: str, lost: bool = False) -> JobError:
-        return self._mesh.fail(reason, lost)
 
     def leave(self) -> None:
-        self.busy = False
+        self.busy, self._waiting = False, True
         self._mesh.leave()
 
     def close(self) -> None:
         self._mesh.server.wake()
 
 
-class MeshServerLink(End[Message]):
+class MeshServerLink(_MeshEnd[Message]):
     def __init__(self, mesh: Mesh, failures: list[JobError]) -> None:
-        super().__init__(failures)
-        self._mesh, self.label, self.stopped = mesh, mesh.labels[mesh.rank], False
+        super().__init__(mesh, failures)
+        self.stopped = False
         self.workers: Sequence[str] = mesh.labels
 
     def read_rate(self, tensor: int, turn: int) -> float | None:
@@ -196,9 +239,6 @@ class MeshServerLink(End[Message]):
 
     def send(self, rank: int, data: Bytes) -> None:
         self._mesh.send(rank, _RESULT, data)
-
-    def fail(self, reason: str, lost: bool = False) -> JobError:
-        return self._mesh.fail(reason, lost)
 
     def close(self) -> None:
         self._mesh.worker.wake()

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from socket import gethostname
@@ -28,7 +29,7 @@ _ROLL_CALL_SECONDS = 2.0
 class Group:
     """Gloo carries the sizes. The payloads go by NCCL where the default group does.
 
-    Neither group is registered with PyTorch, so a script may destroy its own before it ends.
+    No group is registered with PyTorch, so a script may destroy its own before it ends.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -42,29 +43,41 @@ class Group:
     def exchange_sizes(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
         """A row goes to each rank, and one comes from each."""
         received = np.empty_like(sizes)
-        self._all_to_all(self._gloo, torch.from_numpy(received), torch.from_numpy(sizes), [], [])
+        self._start(self._sizes, torch.from_numpy(received), torch.from_numpy(sizes), [], [])()
         return received
 
-    def exchange(
+    def start_exchange(
         self, data: NDArray[np.uint8], sent: list[int], due: list[int]
-    ) -> NDArray[np.uint8]:
+    ) -> Callable[[], NDArray[np.uint8]]:
+        """Returns a function that waits for what is due."""
         received = np.empty(sum(due), np.uint8)
         ours, theirs = torch.from_numpy(data), torch.from_numpy(received)
-        if self._nccl is None:
-            self._all_to_all(self._gloo, theirs, ours, due, sent)
+        if self._nccl is not None:
+            with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+                on_device = torch.empty_like(theirs, device="cuda")
+                self._start(self._nccl, on_device, ours.cuda(), due, sent)()
+                theirs.copy_(on_device)
+            return lambda: received
+        # Gloo's word that it is ready to receive queues behind what it sends, so one connection
+        # would carry a cycle first one way and then the other.
+        to_lower, to_higher = _halves(ours, sent, self.rank)
+        from_lower, from_higher = _halves(theirs, due, self.rank)
+        up = self._start(self._up, from_lower[0], to_higher[0], from_lower[1], to_higher[1])
+        down = self._start(self._down, from_higher[0], to_lower[0], from_higher[1], to_lower[1])
+
+        def finish() -> NDArray[np.uint8]:
+            up()
+            down()
             return received
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            on_device = torch.empty_like(theirs, device="cuda")
-            self._all_to_all(self._nccl, on_device, ours.cuda(), due, sent)
-            theirs.copy_(on_device)
-        return received
+
+        return finish
 
     def close(self) -> None:
         """Hangs up, which peers who still wait notice at once."""
         if self._nccl is not None:
             with suppress(AttributeError, RuntimeError):
                 self._nccl.abort()
-        del self._gloo, self._nccl
+        del self._sizes, self._up, self._down, self._nccl
 
     def _join(self, settings: Settings, timeout: timedelta) -> None:
         if dist.is_initialized():
@@ -92,7 +105,10 @@ class Group:
         self.place = settings.place if settings.place.local_size else _by_host(self.rank, hosts)
 
         arguments = self.rank, self.size, timeout
-        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", self._store), *arguments)
+        self._sizes, self._up, self._down = (
+            dist.ProcessGroupGloo(dist.PrefixStore(way, self._store), *arguments)
+            for way in ("sizes", "up", "down")
+        )
         self._nccl = None
         # NCCL needs a GPU for each rank.
         if self.size > 1 and all(gpus >= hosts.count(host) for host, _, _, gpus in members):
@@ -125,13 +141,18 @@ class Group:
                 log.warning("waiting for %s to join", missing)
             time.sleep(min(max((now - began) / 10, 0.005), 0.25))
 
-    def _all_to_all(
+    def _start(
         self, group: Any, received: Any, sent: Any, due: list[int], sizes: list[int]
-    ) -> None:
-        try:
-            group.alltoall_base(received, sent, due, sizes, dist.AllToAllOptions()).wait()
-        except RuntimeError as error:
-            raise PeerLost(self._blame(_gist(error))) from None
+    ) -> Callable[[], None]:
+        work = group.alltoall_base(received, sent, due, sizes, dist.AllToAllOptions())
+
+        def wait() -> None:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise PeerLost(self._blame(_gist(error))) from None
+
+        return wait
 
     def _blame(self, gist: str) -> str:
         """Gloo knows addresses, not ranks. So those who are left call the roll."""
@@ -157,6 +178,12 @@ class Group:
             f"{who} died, was cut off, or has been silent for {self._timeout:g} s "
             f"(BPSCOMPRESS_TIMEOUT). torch.distributed says: {gist}"
         )
+
+
+def _halves(data: Any, sizes: list[int], rank: int) -> list[tuple[Any, list[int]]]:
+    """The shares of the ranks before this one, and of the rest."""
+    cut, none = sum(sizes[:rank]), [0] * len(sizes)
+    return [(data[:cut], sizes[:rank] + none[rank:]), (data[cut:], none[:rank] + sizes[rank:])]
 
 
 def _by_host(rank: int, hosts: list[str]) -> Place:

@@ -18,6 +18,9 @@ from ...exchange.catalog import Form
 from .shapes import total_bytes
 from .steps import System
 
+# For DDP with any hook or none. It saves a copy of all gradients.
+_AT_ITS_BEST: dict[str, Any] = {"gradient_as_bucket_view": True}
+
 
 def join(store: dist.Store, rank: int, size: int, patience: float) -> None:
     timeout = timedelta(seconds=patience)
@@ -105,7 +108,7 @@ class Ddp(_Backward):
         super().__init__(forms)
         # With several buckets, PowerSGD's chained collectives get out of order on Gloo.
         megabytes = total_bytes(forms) // 2**18 + 1 if hook == "powersgd" else None
-        self._model = DistributedDataParallel(self._model, bucket_cap_mb=megabytes)
+        self._model = DistributedDataParallel(self._model, bucket_cap_mb=megabytes, **_AT_ITS_BEST)
         if hook == "fp16":
             self._model.register_comm_hook(None, default_hooks.fp16_compress_hook)
         elif hook == "powersgd":
@@ -122,7 +125,7 @@ class FrontEnd(_Backward):
         self._optimizer = None
         if way == "hook":
             self._model = bps.parallel.DistributedDataParallel(
-                self._model, compression_params=settings
+                self._model, compression_params=settings, **_AT_ITS_BEST
             )
         else:
             # Momentum in front of the codec needs an optimizer that has one.
