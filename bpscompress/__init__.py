@@ -1,6 +1,7 @@
 """Gradient compression for parameter-server training.
 
-The public names are those in `__all__`, here and in `bpscompress.mxnet`.
+The public names are those in `__all__`, here and in the front ends: `bpscompress.mxnet`, `.torch`,
+`.keras` and `.tensorflow`.
 """
 
 from ._api import (

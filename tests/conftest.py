@@ -38,5 +38,6 @@ def alone(monkeypatch):
 
 @pytest.fixture(scope="session")
 def two():
+    """Ranks of the torch backend: two, unless a run asks for another number."""
     with closing(Ranks(2)) as ranks:
         yield ranks

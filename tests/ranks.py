@@ -1,5 +1,5 @@
-"""Worker processes of the torch backend that last for many tests, since PyTorch is slow to load.
-Each test's function runs in a job of its own."""
+"""Worker processes that last for many tests, since the frameworks are slow to load. Each test's
+function runs in a job of its own."""
 
 import os
 import pickle
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import cloudpickle
 
@@ -20,32 +21,36 @@ def variables_for(size, port=None):
     return [{k: str(v) for k, v in (shared | {"RANK": rank}).items()} for rank in range(size)]
 
 
-class Ranks:
-    def __init__(self, size):
-        self.size, self._processes = size, []
+def without_torch(size):
+    """The workers of one machine, the first of which hosts a scheduler and a server."""
+    shared = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 1, "DMLC_PS_ROOT_PORT": free_port()}
+    return [shared | {"BYTEPS_LOCAL_SIZE": size, "BYTEPS_LOCAL_RANK": rank} for rank in range(size)]
 
-    def run(self, function, **variables):
+
+class Ranks:
+    def __init__(self, size, places=variables_for, **variables):
+        self.size, self._places, self._processes = size, places, []
+        path = os.pathsep.join([str(TESTS / "pytorch"), str(TESTS / "keras3")])
+        self._env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
+
+    def run(self, function, size=None, **variables):
         """What the function returned on each rank."""
-        self._processes = self._processes or [
-            subprocess.Popen(
-                [sys.executable, TESTS / "ranks.py"],
-                env=os.environ | own | {"PYTHONPATH": str(TESTS / "pytorch")},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-            )
-            for own in variables_for(self.size)
-        ]
+        size, pipes = size or self.size, {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        while len(self._processes) < size:
+            command = [sys.executable, TESTS / "ranks.py"]
+            self._processes.append(subprocess.Popen(command, env=self._env, **pipes))
         variables = {"BPSCOMPRESS_TIMEOUT": 60, "BYTEPS_MIN_COMPRESS_BYTES": 0} | variables
+        processes = self._processes[:size]
         try:
-            for process in self._processes:
-                cloudpickle.dump((function, variables), process.stdin)
+            for process, place in zip(processes, self._places(size), strict=True):
+                cloudpickle.dump((function, place | variables), process.stdin)
                 process.stdin.flush()
-            with ThreadPoolExecutor(self.size) as pool:
-                answers = list(pool.map(lambda each: pickle.load(each.stdout), self._processes))
-            assert not any(trace for trace, _ in answers), "".join(trace for trace, _ in answers)
+            with ThreadPoolExecutor(size) as pool:
+                answers = list(pool.map(lambda each: pickle.load(each.stdout), processes))
         except BaseException:
             self.close()
             raise
+        assert not any(trace for trace, _ in answers), "".join(trace for trace, _ in answers)
         return [result for _, result in answers]
 
     def close(self):
@@ -71,6 +76,8 @@ def serve():
             answer = traceback.format_exc(), None
             if bps.is_initialized():  # so that the others do not wait
                 bps._lifecycle.current().pipeline.abort("failed its test")
+            with suppress(bps.JobError):
+                bps.shutdown()
         cloudpickle.dump(answer, answers)
         answers.flush()
 

@@ -212,10 +212,11 @@ def test_a_killed_worker_is_named_and_what_it_hosted_goes_too(cluster, rank):
 def test_a_server_does_not_outlive_a_worker_that_never_joined(cluster):
     (task,) = srun(cluster, [sys.executable, "-c", "import bpscompress as b; b.init()"], ranks=[2])
     task.wait_for("waiting for the scheduler")
-    assert len(pids := processes_using(cluster.jobs.tmp)) == 2
+    pids = processes_using(cluster.jobs.tmp)
+    assert len(pids) == 2
     task.kill()
     cluster.jobs.assert_nothing_is_left()
-    assert not any(map(is_running, pids))
+    wait_until(lambda: not any(map(is_running, pids)))  # a dying process has no variables to read
 
 
 def test_what_stops_a_hosted_role_is_raised_by_its_worker(cluster):

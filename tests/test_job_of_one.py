@@ -52,7 +52,7 @@ def test_small_tensors_skip_the_codec_but_not_the_momentum(capsys):
         (np.ones(2, complex), "complex128 is not supported"),
         (np.array([1, None]), "object is not supported"),
         (np.ma.ones(2), "needs a NumPy array"),
-        ([1.0, 2.0], "needs a NumPy array, not list"),
+        ([1.0, 2.0], "needs a NumPy array or an array on a GPU, not list"),
     ],
 )
 def test_an_unsuitable_array_is_refused_untouched(alone, array, message):

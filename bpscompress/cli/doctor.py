@@ -127,10 +127,13 @@ def _frameworks() -> Iterator[Finding]:
         fix = 'in the checkout, pip install ".[mxnet]"; MXNet also needs libquadmath0 and libgomp1'
         yield Finding("MXNet", f"{version} does not load: {why}", fix)
     yield Finding("PyTorch", _installed("torch") or 'not installed: pip install ".[torch]"')
-    version = _installed("keras")
-    yield Finding(
-        "Keras", f"{version}, which has no front end here" if version else "not installed"
-    )
+    version, tensorflow = _installed("keras"), _installed("tensorflow", "tensorflow-cpu")
+    if version is None:
+        yield Finding("Keras", 'not installed: pip install ".[keras]"')
+    elif version.startswith("2."):
+        yield Finding("Keras", f'{version}, too old for bpscompress.keras: pip install ".[keras]"')
+    else:
+        yield Finding("Keras", f"{version}, with TensorFlow {tensorflow or 'not installed'}")
 
 
 def _output(command: list[str]) -> "subprocess.CompletedProcess[str] | None":

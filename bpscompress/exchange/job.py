@@ -152,7 +152,7 @@ class Job:
         postscale: float = 1.0,
         *,
         announce: bool = True,
-    ) -> Operation:
+    ) -> Sum:
         """An operation to `submit`. The scales apply before the codec and after it."""
         self.check()
         check_dtype(self._admit(name), form[0])

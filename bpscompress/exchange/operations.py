@@ -105,6 +105,11 @@ class Sum(Operation):
         self._partitions, self._prescale, self._postscale = partitions, prescale, postscale
         self._divisor = workers if signature.average and not server_divides(signature) else 1
         self._overflowed = False
+        self._out: Array | None = None
+
+    def write_to(self, out: Array) -> None:
+        """Leaves an array on the host as it is, and puts the result into this contiguous one."""
+        self._out = out.reshape(-1)
 
     def _needs_copy(self) -> bool:
         """Integers that turn out not to fit must leave the array as it was."""
@@ -143,7 +148,7 @@ class Sum(Operation):
 
     def decode(self, index: int, payload: memoryview, flags: int) -> None:
         partition = self._partitions[index]
-        out = self._flat[partition.span]
+        out = (self._flat if self._out is None else self._out)[partition.span]
         if not partition.decode(payload, out, divisor=self._divisor, scale=self._postscale):
             partition.state.restart()
         if flags & wire.OVERFLOW:
@@ -155,7 +160,7 @@ class Sum(Operation):
                 f"{self.signature.name}: the sum does not fit {self.signature.dtype}, so the array "
                 "is unchanged; use a wider type"
             )
-        if not self.on_device:
+        if not self.on_device and self._out is None:
             super().end()
 
 

@@ -18,8 +18,8 @@ from .._api import (
     stats,
 )
 from .._errors import ConfigError, Error, JobError, PayloadError
-from .._front_end import init
-from .._front_end import refusing as _refusing
+from .._front.interface import init
+from .._front.interface import refusing as _refusing
 from .._lifecycle import is_initialized, resume, shutdown
 from ._compression import Compression
 from ._functions import (

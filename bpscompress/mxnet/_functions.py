@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import _api
 from .._errors import ConfigError
-from .._front_end import check_same_names, declare_if_set, name_for
+from .._front.interface import check_same_names, declare_if_set, name_for
 from .._lifecycle import current
 from .._lifecycle import suspend as core_suspend
 from . import _engine, _replicas

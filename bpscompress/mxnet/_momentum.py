@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._errors import ConfigError
-from .._front_end import attributes_of
-from ..compression.parse import layered, parse_spec, wants_momentum
+from .._front import options
 from ..compression.spec import Spec
 from ._engine import NDArray
 from ._import import mx
@@ -27,16 +26,17 @@ def sgd_momentum(optimizer: Optimizer) -> float | None:
 
 def spec_for(name: str, param: Any, general: dict[str, Any], optimizer: Optimizer) -> Spec:
     """`param` is a Gluon parameter with `byteps_*` attributes, or None."""
-    keys = layered(name, general, attributes_of(param))
-    if wants_momentum(name, keys):
-        if not (momentum := sgd_momentum(optimizer)):
-            what = type(optimizer).__name__ + (" without momentum" if momentum == 0 else "")
-            raise ConfigError(
-                f"{name}: momentum='nesterov' takes over the momentum of SGD or NAG, "
-                f"but the optimizer is {what}"
-            )
-        keys.setdefault("mu", momentum)
-    return parse_spec(name, keys)
+
+    def take() -> float:
+        if momentum := sgd_momentum(optimizer):
+            return momentum
+        what = type(optimizer).__name__ + (" without momentum" if momentum == 0 else "")
+        raise ConfigError(
+            f"{name}: momentum='nesterov' takes over the momentum of SGD or NAG, "
+            f"but the optimizer is {what}"
+        )
+
+    return options.spec_for(name, general, param, take)
 
 
 def check_momentum_unchanged(optimizer: Optimizer, taken: float | None) -> None:

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from .. import _succession
 from .._errors import ConfigError
-from .._front_end import positive
+from .._front import succession
+from .._front.options import general_keys, positive
 from .._lifecycle import current
 from ..compression.parse import Params
 from ..compression.spec import Spec
 from . import _engine, _momentum
-from ._compression import general_keys
 from ._engine import NDArray
 from ._import import mx
 
@@ -29,7 +28,7 @@ class _Own:
     predivide: float
     momentum: float | None
     restored: bool = False  # from saved states, and not used since
-    claim: _succession.Claim | None = None
+    claim: succession.Claim | None = None
     tensors: dict[Any, tuple[str, Spec]] = field(default_factory=dict)
 
 
@@ -144,7 +143,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
                 job, params = current(), tuple(map(weakref.ref, optimizer.param_dict.values()))
                 identity = params or tuple(optimizer.idx2name.values())
                 number = partial(job.next_number, "wrapper")
-                own.claim = _succession.claim(job, identity, number, own.restored and bool(params))
+                own.claim = succession.claim(job, identity, number, own.restored and bool(params))
             param = optimizer.param_dict.get(index)
             label = str(param.name if param else optimizer.idx2name.get(index, index))
             name = f"{own.claim.names}/{label}"

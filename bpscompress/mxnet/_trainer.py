@@ -10,17 +10,17 @@ from weakref import WeakMethod
 
 import numpy as np
 
-from .. import _succession
 from .._api import Handle
 from .._errors import ConfigError
-from .._front_end import positive
+from .._front import succession
+from .._front.options import general_keys, positive
 from .._lifecycle import current
 from .._log import listed, log
 from ..compression.parse import Params
 from ..compression.partition import Array
 from ..compression.spec import Spec
 from . import _engine, _momentum, _replicas
-from ._compression import Compression, general_keys
+from ._compression import Compression
 from ._import import mx
 from ._optimizer import DistributedOptimizer
 from ._replicas import Parameter
@@ -72,7 +72,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         for index in self._trained():
             self._read_spec(index)  # fails before a number is used up
         identity = prefix, *(param.name for param in self._params)
-        self._claim = _succession.claim(job, identity, lambda: self._choose_names(prefix))
+        self._claim = succession.claim(job, identity, lambda: self._choose_names(prefix))
         self._label, self._names, self._value_names = self._claim.names
         self._specs: dict[int, Spec] = {}  # fixed at each parameter's first exchange
         self._declare(revise=self._claim.inherited)

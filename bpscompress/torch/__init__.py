@@ -15,11 +15,13 @@ from .._api import (
     stats,
 )
 from .._errors import ConfigError, Error, JobError, PayloadError
-from .._front_end import declare_if_set as declare
-from .._front_end import init
-from .._front_end import refusing as _refusing
+from .._front.interface import declare_if_set as declare
+from .._front.interface import init
+from .._front.interface import refusing as _refusing
+from .._front.options import Op as _Op
 from .._lifecycle import is_initialized, resume, shutdown, suspend
 from . import parallel
+from ._compression import Compression
 from ._ddp import HookState, compression_hook
 from ._functions import (
     allgather,
@@ -40,8 +42,6 @@ from ._functions import (
 from ._functions import push_pull_async_inplace as byteps_push_pull
 from ._import import torch as _torch
 from ._optimizer import DistributedOptimizer
-from ._options import Compression
-from ._options import Op as _Op
 from ._replicas import broadcast_optimizer_state, broadcast_parameters
 
 __all__ = [

@@ -3,14 +3,14 @@
 from typing import Any
 
 from .._errors import ConfigError
-from .._front_end import with_compression
+from .._front.accumulation import Accumulation
+from .._front.options import general_keys
 from .._lifecycle import current, init, is_initialized
 from .._settings import read_role
 from ..compression.parse import Params
 from . import _backward, _sgd
 from ._gradients import Entry, Gradients
 from ._import import Tensor, torch
-from ._options import Compression
 
 
 class HookState:
@@ -39,7 +39,7 @@ class HookState:
             raise ConfigError(
                 "turn skip_all_reduce_unused_params off; the hook skips unused parameters itself"
             )
-        keys = with_compression(compression_params, None, Compression)
+        keys = general_keys(compression_params)
         if not is_initialized():
             init(None if read_role() else "torch")
         if (size := ddp.process_group.size()) != current().place.size:
@@ -48,7 +48,7 @@ class HookState:
                 "the hook averages over all workers"
             )
         named = [(name, p) for name, p in ddp.module.named_parameters() if p.requires_grad]
-        self._gradients = Gradients(named, keys, lambda: optimizer, grad_scaler)
+        self._gradients = Gradients(named, keys, lambda: optimizer, grad_scaler, Accumulation())
         self._buckets: list[tuple[Any, Tensor, Tensor]] = []
         self._idle: dict[Entry, Tensor] = {}
         self._used: set[Tensor] | None = None

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 from .._errors import ConfigError
-from .._front_end import name_for
+from .._front.interface import name_for, name_of_gradient
+from .._front.options import Op, averages, checked_cast
 from .._lifecycle import current
+from ._compression import Compression
 from ._import import Tensor, torch
-from ._options import Compression, Op, averages
 from ._tensors import InPlace, as_array, as_tensor, checked
 
 
@@ -65,9 +66,8 @@ def _reduce(
     scales: tuple[float, float] = (1.0, 1.0),
     priority: int = 0,
 ) -> Handle:
-    job, label, compression = current(), name or "allreduce", compression or Compression.none
-    if not hasattr(compression, "compress"):
-        raise ConfigError(f"{label}: compression must be Compression.none or Compression.fp16")
+    job, label = current(), name or "allreduce"
+    compression = checked_cast(label, compression)
     checked(label, tensor)
     before, after = map(float, scales)
     if (before, after) != (1, 1) and not (tensor.is_floating_point() or tensor.is_complex()):
@@ -103,10 +103,6 @@ def _differentiable(
 ) -> Tensor:
     wanted = isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
     return _Collective.apply(tensor, forward, backward) if wanted else forward(tensor)
-
-
-def _of_gradient(name: str | None) -> str | None:
-    return name and f"{name}/gradient"
 
 
 def allreduce_async(
@@ -146,7 +142,7 @@ def allreduce(
     return _differentiable(
         tensor,
         lambda x: allreduce_async(x, average, name, **options).wait(),
-        lambda gradient: allreduce(gradient, average, _of_gradient(name), **options),
+        lambda gradient: allreduce(gradient, average, name_of_gradient(name), **options),
     )
 
 
@@ -170,7 +166,7 @@ def grouped_allreduce(
     ]
 
     def result(tensor: Tensor, name: str | None, handle: Handle) -> Tensor:
-        backward = partial(allreduce, average=average, name=_of_gradient(name), **options)
+        backward = partial(allreduce, average=average, name=name_of_gradient(name), **options)
         return _differentiable(tensor, lambda _: handle.wait(), backward)
 
     return list(map(result, tensors, names, handles))
@@ -212,7 +208,9 @@ def push_pull(
     return _differentiable(
         tensor,
         lambda x: push_pull_async(x, average, name, version, priority, compression).wait(),
-        lambda gradient: push_pull(gradient, average, _of_gradient(name), 0, priority, compression),
+        lambda gradient: push_pull(
+            gradient, average, name_of_gradient(name), 0, priority, compression
+        ),
     )
 
 
@@ -244,7 +242,7 @@ def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor
     """Returns the root's tensor as a new one."""
 
     def backward(gradient: Tensor) -> Tensor:
-        mean = allreduce(gradient, name=_of_gradient(name))
+        mean = allreduce(gradient, name=name_of_gradient(name))
         return mean if current().place.rank == root_rank else torch.zeros_like(mean)
 
     checked(name or "broadcast", tensor)
@@ -261,7 +259,7 @@ def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
 
     def backward(gradient: Tensor) -> Tensor:
         lengths = job.gather_objects(len(torch.atleast_1d(tensor)), f"{label}/lengths()")
-        mean = allreduce(gradient, name=_of_gradient(name))
+        mean = allreduce(gradient, name=name_of_gradient(name))
         return mean.split(lengths)[job.place.rank].reshape(tensor.shape)
 
     return _differentiable(checked(label, tensor), forward, backward)

@@ -3,20 +3,20 @@ decide when each goes."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakMethod
 
-import numpy as np
-
-from .. import _api, _succession
 from .._errors import ConfigError
-from .._front_end import attributes_of
+from .._front import succession
+from .._front.accumulation import Accumulation
+from .._front.options import spec_for
+from .._front.round import Round, anywhere
 from .._lifecycle import current
-from ..compression.parse import layered, parse_spec, wants_momentum
+from ..compression.parse import layered
 from ..compression.spec import Spec
-from ..exchange.catalog import Form
-from ..exchange.operations import Operation
+from ..exchange.job import Job
 from . import _sgd
 from ._import import Tensor, torch
 from ._tensors import InPlace
@@ -31,11 +31,10 @@ class Entry:
     spec: Spec | None = None  # fixed at its first exchange
 
 
-@dataclass
-class Round:
-    loss_scale: float
-    under_way: dict[Entry, InPlace] = field(default_factory=dict)
-    news: dict[str, Form | None] = field(default_factory=dict)
+class TensorRound(Round):
+    def __init__(self, job: Job, accumulation: Accumulation, loss_scale: float) -> None:
+        super().__init__(job, accumulation, loss_scale)
+        self.under_way: dict[Entry, InPlace] = {}
 
 
 class Gradients:
@@ -45,26 +44,25 @@ class Gradients:
         keys: dict[str, Any],
         optimizer: Callable[[], Any],
         grad_scaler: Any,
-        average: bool = True,
-        predivide: float = 1.0,
+        accumulation: Accumulation,
     ) -> None:
         """`optimizer` returns one, or None."""
         if grad_scaler is not None and not hasattr(grad_scaler, "get_scale"):
             raise ConfigError(f"grad_scaler must be a GradScaler, not {type(grad_scaler).__name__}")
         self.job = job = current()
         self._keys, self._optimizer, self._scaler = keys, optimizer, grad_scaler
-        self.average, self._predivide = average, predivide
+        self.accumulation = accumulation
         self._is_sgd = _sgd.is_sgd(optimizer())
         self.entries = {param: Entry(param, name) for name, param in named}
         self.moved: dict[Tensor, float] = {}  # the momenta that went in front of the codec
-        self.round: Round | None = None
+        self.round: TensorRound | None = None
         self._warned: set[str] = set()
 
         self._find_groups()
         for entry in self.entries.values():
             self._foresee(entry)  # fails before a number is used up
         identity = "torch", *(name for name, _ in named)
-        self.claim = _succession.claim(job, identity, lambda: str(job.next_number("wrapper")))
+        self.claim = succession.claim(job, identity, lambda: str(job.next_number("wrapper")))
         for entry in self.entries.values():
             entry.name = f"{self.claim.names}/{entry.name}"
         self._declare()
@@ -77,12 +75,10 @@ class Gradients:
     def loss_scale(self) -> float:
         return float(self._scaler.get_scale()) if self._scaler is not None else 1.0
 
-    def begin(self) -> Round:
+    def begin(self) -> TensorRound:
         if self.round is None:
-            self.job.check()
             self._find_groups()
-            # It stays out of the residuals, which keep their meaning as it changes.
-            self.round = Round(self.loss_scale() or 1.0)
+            self.round = TensorRound(self.job, self.accumulation, self.loss_scale())
         return self.round
 
     def spec_of(self, entry: Entry) -> Spec:
@@ -103,30 +99,14 @@ class Gradients:
         now.under_way[entry] = self.exchange(entry.name, gradient, weight, rate)
 
     def exchange(self, name: str, tensor: Tensor, weight: float, rate: float | None) -> InPlace:
-        now = self.begin()
-        factor = self._predivide * now.loss_scale
-
-        def operation_for(form: Form) -> Operation:
-            if name in now.news:
-                now.news[name] = form
-            scales = weight / factor, factor
-            return self.job.sum(name, form, self.average, rate, 0, *scales, announce=False)
-
-        return InPlace(self.job, name, tensor, operation_for)
+        return InPlace(self.job, name, tensor, self.begin().summing(name, weight, rate))
 
     def anywhere(self, *flags: Iterable[bool]) -> list[list[bool]]:
-        """Which of them are true on any worker."""
-        rows = [list(row) for row in flags]
-        counts = np.array([flag for row in rows for flag in row], np.float32)
-        name, form = f"{self.claim.names}/present()", (counts.dtype, counts.shape)
-        operation = self.job.sum(name, form, False, priority=1, announce=False)
-        found = iter((_api.Handle(self.job, operation, counts).wait() > 0).tolist())
-        return [[next(found) for _ in row] for row in rows]
+        return anywhere(self.job, self.claim.names, *flags)
 
-    def finish(self) -> Round:
+    def finish(self) -> TensorRound:
         now, self.round = self.begin(), None
-        if now.news:
-            self.job.announce(now.news)
+        now.announce()
         for work in now.under_way.values():
             work.wait()
         return now
@@ -155,8 +135,7 @@ class Gradients:
             _sgd.check_momentum_unchanged(entry.name, group, self.moved[entry.param])
         elif group["momentum"]:
             return None
-        rate = float(group["lr"])
-        return 0.0 if -1e-12 < rate < 0 else rate  # as a schedule's last steps can come out
+        return float(group["lr"])
 
     def _find_groups(self) -> None:
         """Loading a state dict replaces them."""
@@ -166,18 +145,9 @@ class Gradients:
                 entry.of_group = group.get("compression_params", entry.of_group)
 
     def _read_spec(self, entry: Entry) -> Spec:
-        name = entry.name
-        keys = layered(name, layered(name, self._keys, entry.of_group), attributes_of(entry.param))
-        if not wants_momentum(name, keys):
-            return parse_spec(name, keys)
-        if entry.group is not None:
-            keys.setdefault("mu", _sgd.momentum_to_take(name, self._optimizer(), entry.group))
-        elif "mu" not in keys:
-            raise ConfigError(
-                f"{name}: momentum='nesterov' takes over an optimizer's momentum; pass the "
-                "optimizer that has this parameter, or set mu"
-            )
-        return parse_spec(name, keys)
+        name, group = entry.name, entry.group
+        take = partial(_sgd.momentum_to_take, name, self._optimizer(), group) if group else None
+        return spec_for(name, layered(name, self._keys, entry.of_group), entry.param, take)
 
     def _foresee(self, entry: Entry) -> Spec | None:
         """None where it is too early to tell: a schedule may have yet to set the optimizer up."""

@@ -2,21 +2,21 @@
 
 import copyreg
 import functools
-import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from .._errors import ConfigError
-from .._front_end import positive, with_compression
+from .._front.accumulation import read_accumulation
+from .._front.options import Op, general_keys
 from .._log import listed
 from ..compression.parse import Params
 from . import _sgd
+from ._compression import Compression
 from ._functions import allreduce
 from ._gradients import Gradients
 from ._import import Tensor, torch
-from ._options import Compression, Op, averages
 from ._rounds import Rounds
 
 
@@ -34,6 +34,7 @@ def DistributedOptimizer(
     compression_params: Params = None,
     grad_scaler: Any = None,
     average_aggregated_gradients: bool = False,
+    global_batch_count_per_step: int | None = None,
 ) -> Any:
     """Returns an optimizer of the same class and state, whose gradients are averaged over all
     workers by the time that the last `backward()` of a step returns.
@@ -43,11 +44,14 @@ def DistributedOptimizer(
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    keys = with_compression(compression_params, compression, Compression)
-    passes, average = _passes(backward_passes_per_step), averages(op)
-    predivide = positive("gradient_predivide_factor", gradient_predivide_factor)
-    if predivide != 1 and not average:
-        raise ConfigError("gradient_predivide_factor needs op=Average")
+    keys = general_keys(compression_params, compression)
+    accumulation = read_accumulation(
+        op,
+        gradient_predivide_factor,
+        backward_passes_per_step,
+        average_aggregated_gradients,
+        global_batch_count_per_step,
+    )
     names = _Names(optimizer, named_parameters)
 
     wrapper: Any = object.__new__(_subclass(_sgd.class_of(optimizer)))
@@ -55,10 +59,8 @@ def DistributedOptimizer(
     vars(wrapper).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     wrapper._patch_step_function()
     named = [(names.of(param), param) for param in _params(optimizer)]
-    gradients = Gradients(named, keys, weakref.ref(wrapper), grad_scaler, average, predivide)
-    wrapper._bps = _Own(
-        optimizer, names, Rounds(gradients, passes, average_aggregated_gradients, sparse_as_dense)
-    )
+    gradients = Gradients(named, keys, weakref.ref(wrapper), grad_scaler, accumulation)
+    wrapper._bps = _Own(optimizer, names, Rounds(gradients, sparse_as_dense))
     return wrapper
 
 
@@ -101,12 +103,6 @@ def _params(optimizer: Any) -> list[Tensor]:
     return list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"]))
 
 
-def _passes(value: Any) -> int:
-    if not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise ConfigError(f"backward_passes_per_step must be a whole number from 1, not {value!r}")
-    return operator.index(value)
-
-
 class _Own:
     """The wrapper's state, in one attribute, which `__getstate__` leaves out."""
 
@@ -130,7 +126,8 @@ class _Wrapper(torch.optim.Optimizer):
         return self._bps.rounds.passes_per_step
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._bps.rounds.passes_per_step = _passes(passes)
+        gradients = self._bps.rounds.gradients
+        gradients.accumulation = gradients.accumulation.with_passes(passes)
 
     def synchronize(self) -> None:
         """Exchanges this round's gradients, unless that has been done."""
@@ -215,6 +212,6 @@ class _Wrapper(torch.optim.Optimizer):
             # It decides by the loss, so all workers need the same one.
             gradients = self._bps.rounds.gradients
             name = f"{gradients.claim.names}/loss()"
-            return allreduce(torch.as_tensor(loss).detach(), gradients.average, name)
+            return allreduce(torch.as_tensor(loss).detach(), gradients.accumulation.average, name)
 
         return evaluate

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .._errors import ConfigError
-from .._front_end import check_same_names
+from .._front.interface import check_same_names
 from .._lifecycle import current
 from .._log import listed
 from ._functions import start_broadcast

@@ -8,7 +8,7 @@ from typing import Any
 from .._errors import ConfigError
 from .._lifecycle import current, is_initialized
 from . import _backward
-from ._gradients import Entry, Gradients, Round
+from ._gradients import Entry, Gradients, TensorRound
 from ._import import Tensor, torch
 
 # By a parameter's id. A newer optimizer takes its parameters from an older one.
@@ -16,23 +16,24 @@ _owners: weakref.WeakValueDictionary[int, "Rounds"] = weakref.WeakValueDictionar
 
 
 class Rounds:
-    def __init__(
-        self, gradients: Gradients, passes: int, average_passes: bool, sparse_as_dense: bool
-    ) -> None:
-        self.gradients, self.passes_per_step = gradients, passes
-        self._average_passes, self._sparse_as_dense = average_passes, sparse_as_dense
+    def __init__(self, gradients: Gradients, sparse_as_dense: bool) -> None:
+        self.gradients, self._sparse_as_dense = gradients, sparse_as_dense
         self._hooks: list[Any] = []
         self._lost: str | None = None  # the name of a parameter that a newer optimizer has
         self._lock = RLock()  # each device's gradients come on a thread of its own
         self._end = _backward.PassEnd()
 
         self._passes = 0
-        self._exchanged: Round | None = None  # until a step applies it
+        self._exchanged: TensorRound | None = None  # until a step applies it
         self._arrivals: Counter[Entry] = Counter()  # in this pass
         self._most_arrivals: dict[Entry, int] = {}  # in any pass so far
         self._applied: dict[Entry, tuple[weakref.ref[Tensor], int]] = {}
         for entry in gradients.entries.values():
             self.watch(entry)
+
+    @property
+    def passes_per_step(self) -> int:
+        return self.gradients.accumulation.own_passes(self.gradients.job.place)
 
     def watch(self, entry: Entry) -> None:
         older = _owners.get(id(entry.param))
@@ -108,10 +109,12 @@ class Rounds:
             return
         with self._lock:
             if self._exchanged is not None:
+                shared = self.gradients.accumulation.global_batch
+                option = "global_batch_count_per_step" if shared else "backward_passes_per_step"
                 raise ConfigError(
                     "backward() was called again after the gradients had been exchanged, with no "
-                    "step() or zero_grad() between. To accumulate, raise backward_passes_per_step, "
-                    f"which is {self.passes_per_step}"
+                    f"step() or zero_grad() between. To accumulate, raise {option}, which gives "
+                    f"this worker {self.passes_per_step}"
                 )
             self._end.await_it(self._pass_ended)
             entry = self.gradients.entries[param]
@@ -146,7 +149,7 @@ class Rounds:
         self.gradients.start(entry, param.grad, self._weight(passes))
 
     def _weight(self, passes: int) -> float:
-        return 1 / max(passes, 1) if self._average_passes else 1.0
+        return self.gradients.accumulation.weight(self.gradients.job.place, passes)
 
     def _is_fresh(self, entry: Entry) -> bool:
         gradient, applied = entry.param.grad, self._applied.get(entry)
@@ -165,10 +168,11 @@ class Rounds:
             if entry.param.grad is not work.tensor and entry.param.grad is not None
         }
         own_passes = max(self._passes, self.passes_per_step if under_way else 0)
+        most_passes = self.gradients.accumulation.most_passes(self.gradients.job.place)
         present, late_anywhere, reached = self.gradients.anywhere(
             (entry in under_way or self._is_fresh(entry) for entry in entries),
             (entry in late for entry in entries),
-            (own_passes > count for count in range(self.passes_per_step)),
+            (own_passes > count for count in range(most_passes)),
         )
         passes, rests = sum(reached), {}
         for entry, wanted, in_parts in zip(entries, present, late_anywhere, strict=True):

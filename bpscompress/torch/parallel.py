@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._front_end import init
+from .._front.interface import init
 from ..compression.parse import Params
 from . import _process_group
 from ._ddp import HookState, compression_hook

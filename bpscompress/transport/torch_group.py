@@ -61,7 +61,7 @@ class Group:
         # Gloo's word that it is ready to receive queues behind what it sends, so one connection
         # would carry a cycle first one way and then the other.
         to_lower, to_higher = _halves(ours, sent, self.rank)
-        from_lower, from_higher = _halves(theirs, due, self.rank)
+        from_lower, from_higher = _halves(theirs, due, self.rank + 1)  # its own share goes up
         up = self._start(self._up, from_lower[0], to_higher[0], from_lower[1], to_higher[1])
         down = self._start(self._down, from_higher[0], to_lower[0], from_higher[1], to_lower[1])
 

@@ -16,7 +16,7 @@ import nets as n
 from nets import LOSSLESS, ONEBIT, TOPK, assert_replicas_match
 from reference import Exchange
 
-pytestmark = pytest.mark.parametrize("way", n.WAYS)
+pytestmark = [pytest.mark.parametrize("way", n.WAYS), pytest.mark.xdist_group("torch")]
 NESTEROV = {"momentum": 0.9, "nesterov": True, "weight_decay": 0.01}
 
 

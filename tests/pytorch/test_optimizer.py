@@ -98,13 +98,34 @@ def test_options_scale_the_gradient_as_they_say(two, options, passes, factor):
     assert_allclose(two.run(work), np.full((2, 3), -2 * factor), rtol=1e-6)
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("count", [2, 5])
+def test_a_global_batch_gives_the_same_weights_on_any_number_of_workers(two, size, count):
+    def work():
+        net = n.mlp()
+        optimizer = bps.DistributedOptimizer(
+            n.sgd(net, momentum=0.9), global_batch_count_per_step=count, gradient_predivide_factor=2
+        )
+        parts = range(count)[bps.rank() :: bps.size()]
+        assert optimizer.backward_passes_per_step == len(parts)
+        for step in range(4):
+            optimizer.zero_grad()
+            for part in parts:
+                n.loss_of(net, *n.batch(step, part, count, 40)).backward()
+            optimizer.step()
+        return n.weights(net)
+
+    whole = n.train(net := n.mlp(), n.sgd(net, momentum=0.9), 4, lambda i: n.batch(i, size=40))
+    n.assert_replicas_match(two.run(work, size), whole)
+
+
 def test_a_pass_too_many_names_the_option_and_zero_grad_starts_the_count_again(alone):
     optimizer = wrapped(net := n.mlp(), backward_passes_per_step=2)
     n.loss_of(net, *n.batch(0)).backward()
     optimizer.zero_grad()
     for _ in range(2):
         n.loss_of(net, *n.batch(0)).backward()
-    with pytest.raises(bps.ConfigError, match="backward_passes_per_step, which is 2"):
+    with pytest.raises(bps.ConfigError, match="backward_passes_per_step, which gives .* 2"):
         n.loss_of(net, *n.batch(0)).backward()
     optimizer.set_backward_passes_per_step(1)
     n.train(net, optimizer, 1)

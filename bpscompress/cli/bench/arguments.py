@@ -118,7 +118,7 @@ def _exchange(parser: ArgumentParser) -> None:
         nargs="+",
         action="extend",
         choices=WAYS,
-        help="the core's call, PyTorch's DistributedOptimizer or DDP's hook; default: push_pull",
+        help="the core's call (the default), PyTorch's optimizer, DDP's hook or Keras's optimizer",
     )
     parser.add_argument(
         "--backend", choices=["ps", "torch"], help="servers, or torch.distributed; default: ps"

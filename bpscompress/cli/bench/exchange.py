@@ -13,7 +13,7 @@ from ..._settings import read_role, read_settings
 from .cluster import Record, server_count
 from .in_job import InJob
 from .on_this_host import OnThisHost
-from .presets import PEERS, chosen_codecs
+from .presets import PEERS, WAYS, chosen_codecs
 from .report import Bar, Report, Results, job_title, require_memory
 from .shapes import read_model, total_bytes
 from .steps import WARM_UP, Subject
@@ -31,8 +31,9 @@ def run(args: Namespace) -> int:
     codecs, forms = chosen_codecs(args.codec), read_model(args.model)
     peers = [peer for peer in PEERS if peer in (PEERS if args.peers is None else args.peers)]
     ways = list(dict.fromkeys(args.via or ["push_pull"]))
-    if (ways != ["push_pull"] or args.backend == "torch") and not find_spec("torch"):
-        raise ConfigError('--via and --backend torch need PyTorch: pip install ".[torch]"')
+    for needed in filter(None, [*map(WAYS.get, ways), args.backend == "torch" and "torch"]):
+        if not find_spec(needed):
+            raise ConfigError(f'that --via or --backend needs {needed}: pip install ".[{needed}]"')
     systems = [
         Subject(label if way == "push_pull" else f"{label}, {way}", None, str(spec), way)
         for way in ways

@@ -45,6 +45,10 @@ class PushPull(System):
 def by_way(way: str, forms: dict[str, Form], settings: str) -> System:
     if way == "push_pull":
         return PushPull(forms, settings, f"{settings}/")
+    if way == "keras":
+        from .keras_system import Optimizer
+
+        return Optimizer(forms, settings)
     from .torch_systems import FrontEnd
 
     return FrontEnd(forms, settings, way)

@@ -30,7 +30,8 @@ PEERS = {
     "mxnet": "MXNet dist_sync",
     "mxnet-2bit": "MXNet dist_sync, 2-bit",
 }
-WAYS = ("push_pull", "optimizer", "hook")  # into bpscompress; the last two are PyTorch's
+# The ways into bpscompress, and the framework that each needs.
+WAYS = {"push_pull": None, "optimizer": "torch", "hook": "torch", "keras": "keras"}
 INPUTS = {
     "normal": "normal numbers",
     "zeros": "99.9% zeros",

@@ -1,15 +1,12 @@
 """What BytePS's and Horovod's interfaces mean in every framework."""
 
-import math
-import numbers
 from collections.abc import Callable, Sequence, Set
 from typing import Any, NoReturn
 
-from . import _api, _lifecycle
-from ._errors import ConfigError
-from ._log import listed
-from .compression.parse import Params, read_keys
-from .exchange.job import Job
+from .. import _api, _lifecycle
+from .._errors import ConfigError
+from .._log import listed
+from ..exchange.job import Job
 
 # Calls without a name take turns with this many names, so that they leave nothing behind.
 _UNNAMED = 64
@@ -32,27 +29,8 @@ def name_for(name: str | None, call: str) -> str:
     return f"{call}({_lifecycle.current().next_call(call) % _UNNAMED})" if name is None else name
 
 
-def attributes_of(param: Any) -> dict[str, Any]:
-    return {key: getattr(param, key) for key in dir(param) if key.startswith("byteps")}
-
-
-def with_compression(params: Params, compression: Any, choices: Any) -> dict[str, Any]:
-    """The keys of `params`, over what Horovod's `compression` stands for among the `choices`."""
-    keys = read_keys("compression_params", params)
-    if isinstance(compression, type(choices.fp16)):
-        return {"values": "float16"} | keys
-    if not isinstance(compression, type(choices.none) | None):
-        raise ConfigError(
-            f"compression must be Compression.none or Compression.fp16, not {compression!r}; "
-            "codecs are chosen by compression_params"
-        )
-    return keys
-
-
-def positive(argument: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ConfigError(f"{argument} must be a number above 0, not {value!r}")
-    return float(value)
+def name_of_gradient(name: str | None) -> str | None:
+    return name and f"{name}/gradient"
 
 
 def check_same_names(job: Job, everyones: Sequence[Set[str]]) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .compression.spec import Spec
-from .exchange.job import Job
+from ..compression.spec import Spec
+from ..exchange.job import Job
 
 
 @dataclass

@@ -1,0 +1,95 @@
+"""Horovod's reductions and casts, and the settings that a wrapper gives each tensor."""
+
+import enum
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import ConfigError
+from ..compression.parse import Params, layered, parse_spec, read_keys, wants_momentum
+from ..compression.spec import Spec
+
+
+class Op(enum.Enum):
+    Average, Sum, Adasum = range(3)
+
+
+def averages(op: Any, average: bool | None = None) -> bool:
+    if op is Op.Adasum:
+        raise ConfigError("Adasum is not offered; use op=Average, and scale the rate as usual")
+    if op is not None and not isinstance(op, Op):
+        raise ConfigError(f"op must be Average or Sum, not {op!r}")
+    if op is not None and average is not None:
+        raise ConfigError("pass either op or average, not both")
+    return op is not Op.Sum if average is None else bool(average)
+
+
+def positive(argument: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ConfigError(f"{argument} must be a number above 0, not {value!r}")
+    return float(value)
+
+
+class NoCast:
+    """`Compression.none`."""
+
+    def compress(self, tensor: Any) -> tuple[Any, Any]:
+        return tensor, None
+
+    def decompress(self, tensor: Any, ctx: Any) -> Any:
+        return tensor
+
+    def __repr__(self) -> str:
+        return "Compression.none"
+
+
+@dataclass(frozen=True)
+class HalfCast:
+    """`Compression.fp16`, made from a framework's own functions."""
+
+    is_float: Callable[[Any], bool]
+    cast: Callable[[Any, Any], Any]
+    float16: Any = "float16"
+
+    def compress(self, tensor: Any) -> tuple[Any, Any]:
+        return self.cast(tensor, self.float16) if self.is_float(tensor) else tensor, tensor.dtype
+
+    def decompress(self, tensor: Any, ctx: Any) -> Any:
+        return self.cast(tensor, ctx)
+
+
+def checked_cast(name: str, compression: Any) -> Any:
+    if compression is not None and not hasattr(compression, "compress"):
+        raise ConfigError(f"{name}: compression must be Compression.none or Compression.fp16")
+    return compression or NoCast()
+
+
+def general_keys(params: Params, compression: Any = None) -> dict[str, Any]:
+    """The keys of `params`, over what Horovod's `compression` stands for."""
+    keys = read_keys("compression_params", params)
+    if isinstance(compression, HalfCast):
+        return {"values": "float16"} | keys
+    if not isinstance(compression, NoCast | None):
+        raise ConfigError(
+            f"compression must be Compression.none or Compression.fp16, not {compression!r}; "
+            "codecs are chosen by compression_params"
+        )
+    return keys
+
+
+def spec_for(name: str, general: Params, param: Any, momentum: Callable[[], float] | None) -> Spec:
+    """A parameter's `byteps_*` attributes win. `momentum` returns the optimizer's, or raises why
+    it cannot be taken over. Without an optimizer it is None."""
+    own = {key: getattr(param, key) for key in dir(param) if key.startswith("byteps")}
+    keys = layered(name, general, own)
+    if wants_momentum(name, keys):
+        if momentum is not None:
+            keys.setdefault("mu", momentum())
+        elif "mu" not in keys:
+            raise ConfigError(
+                f"{name}: momentum='nesterov' takes over an optimizer's momentum; pass the "
+                "optimizer that has this parameter, or set mu"
+            )
+    return parse_spec(name, keys)

@@ -1,0 +1,44 @@
+"""Memory for results, since the gradients are not ours to overwrite."""
+
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from ..compression.partition import Array
+from ..exchange.catalog import Form
+from ..exchange.job import Job
+from ..exchange.operations import Sum
+
+_ALIGNMENT = 64  # TensorFlow copies an array that has less
+
+
+def aligned(form: Form) -> Array:
+    dtype, shape = form
+    memory = np.empty(int(np.prod(shape)) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+class Results:
+    """One variable's. Fresh pages cost more than decoding into them does, so a result's memory
+    serves again once the framework has let go of it."""
+
+    def __init__(self) -> None:
+        self._spare: list[Array] = []
+
+    def start(self, job: Job, array: Array, summing: Callable[[Form], Sum]) -> Callable[[], Array]:
+        form = array.dtype, array.shape
+        operation, out = summing(form), self._spare.pop() if self._spare else aligned(form)
+        if (out.dtype, out.shape) != form:
+            out = aligned(form)
+        operation.write_to(out)
+        job.start(operation, array)
+
+        def wait() -> Array:
+            """Whoever uses the memory must hold this very array, and not only a view of it."""
+            job.wait(operation)
+            lent = out.view()
+            weakref.finalize(lent, self._spare.__setitem__, slice(None), [out]).atexit = False
+            return lent
+
+        return wait

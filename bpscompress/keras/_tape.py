@@ -1,0 +1,78 @@
+"""`DistributedGradientTape`, for TensorFlow."""
+
+from typing import Any
+
+from .._errors import ConfigError
+from .._front.accumulation import read_accumulation
+from .._front.options import Op, general_keys
+from ..compression.parse import Params
+from ._backend import tensorflow
+from ._gradients import Gradients
+from ._import import keras
+from ._names import Names
+from .compression import Compression
+
+# A tape lasts for one step, so names and residuals belong to the variables.
+_names = Names("tape")
+
+
+class DistributedGradientTape:
+    """Stands for a `tf.GradientTape`, and averages what its `gradient` returns over all workers."""
+
+    def __init__(
+        self,
+        gradtape: Any,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Any = Compression.none,
+        sparse_as_dense: bool = False,
+        op: Op = Op.Average,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,  # small gradients share messages without being told to
+        groups: Any = None,
+        *,
+        compression_params: Params = None,
+    ) -> None:
+        backend = self._backend = tensorflow()
+        import tensorflow as tf
+
+        if not isinstance(gradtape, tf.GradientTape):
+            raise ConfigError(f"expected a tf.GradientTape, not {type(gradtape).__name__}")
+        backend.prepare()
+        keys, self._tape = general_keys(compression_params, compression), gradtape
+        accumulation = read_accumulation(op, gradient_predivide_factor)
+        self._gradients = Gradients(backend, _names, keys, accumulation, sparse_as_dense)
+
+    def __enter__(self) -> "DistributedGradientTape":
+        self._tape.__enter__()
+        return self
+
+    def __exit__(self, *arguments: Any) -> None:
+        self._tape.__exit__(*arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_tape"), name)
+
+    def gradient(self, target: Any, sources: Any, *arguments: Any, **options: Any) -> Any:
+        """A source that is no variable has its gradient averaged without compression."""
+        own = self._tape.gradient(target, sources, *arguments, **options)
+        return self._backend.as_it_is(self._exchanged)(sources, own)
+
+    def _exchanged(self, sources: Any, own: Any) -> Any:
+        import tensorflow as tf
+
+        flat, gradients = tf.nest.flatten(sources), tf.nest.flatten(own)
+        named = [i for i, each in enumerate(flat) if isinstance(each, tf.Variable | keras.Variable)]
+        results: dict[int, Any] = {}
+        if named:
+            self._gradients.exchange(
+                self._gradients.entries([flat[i] for i in named]),
+                [gradients[i] for i in named],
+                lambda averages: results.update(zip(named, averages, strict=True)),
+            )
+        average = self._gradients.accumulation.average
+        for i, gradient in enumerate(gradients):
+            if i not in results and gradient is not None:
+                tensor = self._backend.dense(gradient)[0]
+                results[i] = self._backend.allreduce(tensor, average, None, (1, 1))
+        return tf.nest.pack_sequence_as(own, [*map(results.get, range(len(gradients)))])

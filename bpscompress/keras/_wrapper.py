@@ -1,0 +1,173 @@
+"""A distributed optimizer's class, and its `apply`: first the exchange, then Keras's own."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from .._errors import ConfigError
+from .._front.accumulation import Accumulation
+from .._lifecycle import current
+from . import _sgd
+from ._backend import backend
+from ._gradients import Gradients
+from ._import import keras
+from ._names import Names
+
+LossScale = keras.optimizers.LossScaleOptimizer
+
+
+def inner_of(optimizer: Any) -> Any:
+    """The one that updates, inside any loss scaling."""
+    return optimizer.inner_optimizer if isinstance(optimizer, LossScale) else optimizer
+
+
+def wrapper_in(optimizer: Any) -> Any:
+    """The one that exchanges, or None."""
+    return next((x for x in (optimizer, inner_of(optimizer)) if isinstance(x, _Wrapper)), None)
+
+
+def own_of(wrapper: Any) -> "_Own":
+    """Made on first use, since `from_config` makes instances too."""
+    if "_bps" not in vars(wrapper):
+        object.__setattr__(wrapper, "_bps", _Own(wrapper))
+    own: _Own = wrapper._bps
+    return own
+
+
+@dataclass(frozen=True)
+class Options:
+    keys: dict[str, Any]
+    accumulation: Accumulation
+    sparse_as_dense: bool
+
+
+class _Own:
+    """A wrapper's state. None of it is a variable, so it is saved as a plain optimizer is."""
+
+    def __init__(self, wrapper: Any) -> None:
+        options: Options = wrapper._bps_options
+        inner = weakref.ref(inner_of(wrapper))
+        self.moved: dict[
+            Any, float
+        ] = {}  # by the variable's key: the momenta in front of the codec
+        self.exchanged = False  # the gradients that are being applied
+        self.gradients = Gradients(
+            backend(),
+            Names(),
+            options.keys,
+            options.accumulation,
+            options.sparse_as_dense,
+            lambda name: _sgd.momentum_to_take(inner(), name),
+        )
+
+    def apply(self, outer: Any, plain: Callable[..., Any], gradients: Any, variables: Any) -> None:
+        """`outer` is the wrapper, or a loss scaler around it, and `plain` its `apply` in Keras."""
+        gradients, inner = list(gradients), inner_of(outer)
+        variables = list(outer._trainable_variables if variables is None else variables)
+        if self.exchanged or not gradients:
+            plain(gradients, variables)
+            return
+        if len(gradients) != len(variables):
+            raise ConfigError(
+                f"{len(gradients)} gradients came with {len(variables)} variables; pass the "
+                "variables, or build the optimizer on them first"
+            )
+        if not outer.built:
+            with keras.name_scope(outer.name):
+                outer.build(variables)
+            outer.built = True
+        inner._check_variables_are_known(variables)
+        entries = self.gradients.entries(variables)
+        for entry, variable in zip(entries, variables, strict=True):
+            if entry.spec.mu is not None:
+                taken = self.moved.setdefault(inner._var_key(variable), inner.momentum)
+                if taken != inner.momentum:
+                    raise ConfigError(
+                        f"the optimizer's momentum changed from {taken} to {inner.momentum}, but "
+                        "momentum='nesterov' took it over, and it cannot change"
+                    )
+
+        def update(results: list[Any]) -> None:
+            self.exchanged = True
+            try:
+                with _sgd.momentum_left_out(inner, self.moved) if self.moved else nullcontext():
+                    plain(results, variables)
+            finally:
+                self.exchanged = False
+
+        follows = [_sgd.follows_rate(inner, moved) for moved in (False, True)]
+        self.gradients.exchange(
+            entries,
+            gradients,
+            update,
+            outer.scale_loss(1.0),
+            inner.learning_rate if any(follows) else None,
+            lambda entry: follows[entry.spec.mu is not None],
+        )
+
+
+class _Wrapper:
+    _bps_options: Options
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        """This worker's."""
+        return self._bps_options.accumulation.own_passes(current().place)
+
+    def stateless_apply(self, *_: Any, **__: Any) -> NoReturn:
+        raise ConfigError("an exchange has state, so call apply() in place of stateless_apply()")
+
+
+def subclass(kind: Any, options: Options) -> type:
+    def apply(self: Any, grads: Any, trainable_variables: Any = None) -> None:
+        own_of(self).apply(self, functools.partial(kind.apply, self), grads, trainable_variables)
+
+    def load_own_variables(self: Any, store: Any) -> None:
+        kind.load_own_variables(self, store)
+        own_of(self).gradients.restored = True
+
+    # A saved model names the class. Those for PyTorch alone would not load on other back ends.
+    known = next(each for each in kind.__mro__ if ".backend.torch." not in each.__module__)
+    members = {
+        "__module__": known.__module__,
+        "_bps_options": options,
+        "apply": backend().as_it_is(apply),
+        "load_own_variables": load_own_variables,
+    }
+    made = type(kind.__name__, (_Wrapper, kind), members)
+    package, registered, name = keras.saving.get_registered_name(kind).rpartition(">")
+    if registered:
+        keras.saving.register_keras_serializable(package, name)(made)
+        keras.saving.register_keras_serializable(package, name)(kind)  # which is the one to load
+    return made
+
+
+def become(optimizer: Any, kind: type) -> Any:
+    """Turns an optimizer into a wrapper of that class."""
+    _adapt_keras()
+    object.__setattr__(optimizer, "__class__", kind)
+    own_of(optimizer).gradients.restored = bool(optimizer.built and int(optimizer.iterations))
+    return optimizer
+
+
+@functools.cache
+def _adapt_keras() -> None:
+    """A loss scaler around a wrapper, as `compile` puts there by itself, would skip a step on one
+    worker alone. So the exchange must come before its check, and Keras has no hook for that."""
+    plain = LossScale.apply
+
+    @backend().as_it_is
+    def exchanging(scaler: Any, grads: Any, variables: Any) -> None:
+        own = own_of(scaler.inner_optimizer)
+        own.apply(scaler, functools.partial(plain, scaler), grads, variables)
+
+    @functools.wraps(plain)
+    def apply(self: Any, grads: Any, trainable_variables: Any = None) -> None:
+        chosen = exchanging if isinstance(self.inner_optimizer, _Wrapper) else plain
+        chosen(self, grads, trainable_variables)
+
+    LossScale.apply = apply
+    backend().keep_own_exchange_out(lambda optimizer: wrapper_in(optimizer) is not None)

@@ -1,0 +1,184 @@
+"""BytePS's and Horovod's callbacks."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._errors import ConfigError
+from .._front.options import positive
+from .._lifecycle import current
+from ._functions import broadcast_variables
+from ._import import keras
+from ._wrapper import inner_of, own_of, wrapper_in
+
+__all__ = [
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
+
+_Logs = dict[str, Any] | None
+
+
+class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+    """Gives every worker the root's weights and optimizer state as `fit` begins, or after the first
+    update if a model is not built by then."""
+
+    def __init__(self, root_rank: int = 0, device: str = "") -> None:
+        super().__init__()
+        self.root_rank, self._due = root_rank, False
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        built = all(layer.built for layer in (self.model, *self.model.layers))
+        self._due = not all(current().gather_objects(built, "broadcast/built()"))
+        if not self._due:
+            self._broadcast()
+
+    def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
+        wrapper = wrapper_in(self.model.optimizer)
+        # In mid-round, a worker with fewer passes waits for this one's gradients.
+        if self._due and not (wrapper is not None and own_of(wrapper).gradients.passes):
+            self._due = False
+            self._broadcast()
+
+    def _broadcast(self) -> None:
+        model, optimizer = self.model, self.model.optimizer
+        if optimizer is not None and not optimizer.built and wrapper_in(optimizer) is not None:
+            optimizer.build(model.trainable_variables)
+        own = optimizer.variables if optimizer is not None else []
+        broadcast_variables([*model.weights, *own], self.root_rank)
+
+
+class MetricAverageCallback(keras.callbacks.Callback):
+    """Averages an epoch's metrics over the workers, for the callbacks that follow it. One that
+    only some workers have is averaged over those."""
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        logs = {} if logs is None else logs
+        own = {
+            name: array for name, value in logs.items() if (array := _numbers(value)) is not None
+        }
+        everyones = current().gather_objects(own, "metrics()")
+        for name in dict.fromkeys(name for each in everyones for name in each):
+            mean = np.mean([each[name] for each in everyones if name in each], axis=0)
+            logs[name] = mean if mean.ndim else float(mean)
+
+
+def _numbers(value: Any) -> Any:
+    if keras.ops.is_tensor(value):
+        value = keras.ops.convert_to_numpy(value)
+    return np.asarray(value, np.float64) if isinstance(value, numbers.Real | np.ndarray) else None
+
+
+class LearningRateScheduleCallback(keras.callbacks.Callback):
+    """From `start_epoch` until `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
+
+    Without `staircase` the epoch is a fraction, and the rate changes with each batch.
+    """
+
+    def __init__(
+        self,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        initial_lr: float | None = None,
+    ) -> None:
+        super().__init__()
+        if not callable(multiplier) and not isinstance(multiplier, numbers.Real):
+            raise ConfigError(f"multiplier must be a number or a function, not {multiplier!r}")
+        self.multiplier, self.start_epoch, self.end_epoch = multiplier, start_epoch, end_epoch
+        self.staircase = staircase or not callable(multiplier)
+        self.momentum_correction, self.steps_per_epoch = momentum_correction, steps_per_epoch
+        self.initial_lr, self._epoch, self._steps = initial_lr, 0, 1
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        if not isinstance(inner_of(self.model.optimizer).learning_rate, keras.Variable):
+            raise ConfigError(
+                f"{type(self).__name__} sets the rate, but the optimizer has its own schedule; "
+                "give it a number"
+            )
+        if self.initial_lr is None:
+            self.initial_lr = self._rate()
+        self._steps = self.steps_per_epoch or (self.params or {}).get("steps") or 0
+        if not self._steps and not self.staircase:
+            raise ConfigError(
+                f"the length of an epoch is unknown; give {type(self).__name__} steps_per_epoch"
+            )
+
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        ended = self.end_epoch is not None and self._epoch >= self.end_epoch
+        if ended or self._epoch < self.start_epoch or (self.staircase and batch):
+            return
+        # Under a global batch, workers have different numbers of batches in a round and in an
+        # epoch. At a round's first batch they agree on how much of the epoch has passed.
+        wrapper, passes = wrapper_in(self.model.optimizer), 1
+        if wrapper is not None and own_of(wrapper).gradients.accumulation.global_batch:
+            if own_of(wrapper).gradients.passes:
+                return
+            passes = max(wrapper.backward_passes_per_step, 1)
+        steps = self._steps or 1
+        self._set_rate(self._factor(self._epoch + batch / steps, passes / steps))
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._rate()
+
+    def _factor(self, epoch: float, step: float) -> float:
+        """`step` is the share of an epoch that this rate will last for."""
+        if not callable(self.multiplier):
+            return self.multiplier
+        return self.multiplier(self._epoch if self.staircase else epoch)
+
+    def _rate(self) -> float:
+        return float(self.model.optimizer.learning_rate.numpy())
+
+    def _set_rate(self, factor: float) -> None:
+        optimizer, old = inner_of(self.model.optimizer), self._rate()
+        optimizer.learning_rate = float((self.initial_lr or 0.0) * factor)
+        if self.momentum_correction and old and (ratio := self._rate() / old) not in (0, 1):
+            for velocity in _velocities(optimizer):
+                velocity.assign(velocity * ratio)
+
+
+def _velocities(optimizer: Any) -> list[Any]:
+    """The momenta that include the rates at which they were gathered."""
+    if not isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop):
+        return []
+    return [each for each in optimizer.variables if each.name.endswith("_momentum")]
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the rate from `initial_lr / size()` to `initial_lr`, evenly over `warmup_epochs`."""
+
+    def __init__(
+        self,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+        initial_lr: float | None = None,
+    ) -> None:
+        end = warmup_epochs and positive("warmup_epochs", warmup_epochs)
+        super().__init__(1.0, 0, end, False, momentum_correction, steps_per_epoch, initial_lr)
+        self.staircase, self.verbose, self._length = False, verbose, end
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and epoch < self._length <= epoch + 1 and current().place.rank == 0:
+            print(f"\nEpoch {epoch + 1}: the rate has warmed up to {self._rate():g}.")
+
+    def _factor(self, epoch: float, step: float) -> float:
+        size = current().place.size
+        return (1 + (size - 1) * min((epoch + step) / self._length, 1)) / size

@@ -1,0 +1,160 @@
+"""What only TensorFlow has: the tape, graphs, `IndexedSlices` and XLA."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jobs import BPSCOMPRESS, ROOT
+from reference import CODECS, Exchange, gradient
+
+pytestmark = pytest.mark.xdist_group("keras")
+TOPK = CODECS["topk"] | {"ef": "vanilla"}
+in_graph_too = pytest.mark.parametrize("graph", [False, True])
+
+
+@in_graph_too
+def test_horovods_loop_equals_one_process_with_the_whole_batch(on_tensorflow, graph):
+    def train(k, distributed):
+        model, optimizer = k.mlp(), k.keras.optimizers.SGD(0.1, 0.9)
+
+        def step(x, y, first):
+            with k.tf.GradientTape() as tape:
+                loss = k.LOSS(y, model(x))
+            tape = k.hvd.DistributedGradientTape(tape) if distributed else tape
+            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+            if first:
+                k.hvd.broadcast_variables(model.variables, root_rank=0)
+                k.hvd.broadcast_variables(optimizer.variables, root_rank=0)
+
+        step = k.tf.function(step) if graph else step
+        x, y = k.share(5) if distributed else k.batches(5, 2)
+        for number, batch in enumerate(zip(np.split(x, 5), np.split(y, 5), strict=True)):
+            step(*batch, distributed and not number)
+            if distributed and not number and k.bps.rank():
+                assert k.bps.stats().tensors["broadcast/variable(0)"].received_bytes > 6000
+        return k.weights(model)
+
+    first, second = on_tensorflow.run(lambda k: train(k, True))
+    assert_array_equal(first, second)
+    assert_allclose(first, on_tensorflow.alone(lambda k: train(k, False)), atol=2e-6)
+
+
+@in_graph_too
+def test_residuals_belong_to_variables_whichever_tape_has_them(on_tensorflow, graph):
+    def work(k):
+        tf, own = k.tf, gradient(999, k.bps.rank())
+        first, second, unused = (tf.Variable(tf.zeros(999)) for _ in range(3))
+
+        def step(x):
+            with k.hvd.DistributedGradientTape(tf.GradientTape(), compression_params=TOPK) as tape:
+                tape.watch(x)
+                loss = tf.reduce_sum(first * own - second * own) + x * own[0]
+            return tape.gradient(loss, {"w": [first, second, unused], "x": x})
+
+        step = tf.function(step) if graph else step
+        results = [step(tf.constant(1.0)) for _ in range(3)]
+        assert all(each["w"][2] is None for each in results)
+        return [(*map(k.array, each["w"][:2]), float(each["x"])) for each in results]
+
+    reference, inputs = Exchange(TOPK, 2, 999, 999, "w"), [gradient(999, r) for r in range(2)]
+    for (first, second, x), _ in zip(*on_tensorflow.run(work), strict=True):
+        assert_array_equal(first, reference.push_pull(inputs))
+        assert_array_equal(second, -first)
+        assert x == pytest.approx(np.mean(inputs, 0)[0])
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_indexed_slices_are_made_dense_with_one_warning(on_tensorflow, asked):
+    def work(k):
+        table = k.tf.Variable(k.tf.zeros((4, 1)))
+        optimizer = k.hvd.DistributedOptimizer(k.keras.optimizers.SGD(1.0), sparse_as_dense=asked)
+
+        def step():
+            with k.tf.GradientTape() as tape:
+                loss = -k.tf.gather(table, [k.bps.rank(), 2, 2])
+            optimizer.apply_gradients([(tape.gradient(loss, table), table)])
+
+        with k.warnings_about("made dense") as found:
+            k.tf.function(step)()
+            step()
+        return table.numpy().ravel().tolist(), len(found)
+
+    assert on_tensorflow.run(work) == [([1, 1, 4, 0], not asked)] * 2
+
+
+@in_graph_too
+def test_gradients_flow_through_the_functions(on_tensorflow, graph):
+    def work(k):
+        tf, hvd, rank = k.tf, k.hvd, k.bps.rank()
+
+        def run(x, rows):
+            with tf.GradientTape(persistent=True) as tape:
+                tape.watch([x, rows])
+                results = hvd.push_pull(x, average=False), hvd.broadcast(x, 1), hvd.allgather(rows)
+                losses = [tf.reduce_sum(each**2) * (rank + 1) for each in results]
+            return *results, *map(tape.gradient, losses, (x, x, rows))
+
+        inputs = tf.constant(rank + 1.0), tf.fill([rank + 1], rank + 1.0)
+        return [each.numpy().tolist() for each in (tf.function(run) if graph else run)(*inputs)]
+
+    assert on_tensorflow.run(work) == [
+        [3, 2, [1, 2, 2], 18, 0, [3]],
+        [3, 2, [1, 2, 2], 18, 6, [6, 6]],
+    ]
+
+
+def test_a_gradient_that_only_one_workers_graph_has_fails_the_job_with_the_fix(on_tensorflow):
+    def work(k):
+        gradients = [1.0, 1.0 if k.bps.rank() else None]
+        step = k.apply(k.hvd.DistributedOptimizer("sgd"), gradients, k.zeros((), ()), graph=True)
+        with pytest.raises(k.tf.errors.UnknownError) as caught:
+            step()
+        return str(caught.value)
+
+    for text in on_tensorflow.run(work):
+        assert re.search(r"JobError: worker 0 .* no gradient for '0/w1'.*run_eagerly=True", text)
+
+
+def test_what_cannot_work_fails_at_once_with_the_setting_to_change(on_tensorflow):
+    def work(k):
+        tf, hvd, model = k.tf, k.hvd, k.mlp()
+        model.compile(hvd.DistributedOptimizer("sgd"), k.LOSS, jit_compile=True)
+        before = k.weights(model)
+
+        def in_a_session():
+            with tf.Graph().as_default():
+                hvd.allreduce(tf.ones(1))
+
+        def in_a_strategy():
+            with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
+                hvd.DistributedOptimizer("sgd")
+
+        cases = [
+            ("jit_compile=False", lambda: k.fit(model, None, k.share(1))),
+            ("jit_compile=False", tf.function(lambda: hvd.allreduce(1.0), jit_compile=True)),
+            ("use tf.function", in_a_session),
+            ("one worker for each", in_a_strategy),
+            (
+                "keras.optimizers",
+                lambda: hvd.DistributedOptimizer(tf.compat.v1.train.AdamOptimizer()),
+            ),
+            ("not offered", lambda: hvd.BroadcastGlobalVariablesHook),
+            ("not offered", lambda: hvd.push_pull(1.0, enable_async=True)),
+        ]
+        for text, call in cases:
+            with pytest.raises(Exception, match=text):
+                call()
+        assert hvd.keras.callbacks.MetricAverageCallback is k.bps.callbacks.MetricAverageCallback
+        return (k.weights(model) == before).all()
+
+    assert on_tensorflow.alone(work)
+
+
+def test_the_tapes_example_learns(jobs, on_tensorflow):
+    example = [sys.executable, ROOT / "examples/tensorflow_tape.py"]
+    done = jobs.call([BPSCOMPRESS, "run", "-n", "2", "--", *example], KERAS_BACKEND="tensorflow")
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"test accuracy ([\d.]+)%", done.stdout)[1]) > 85

@@ -1,0 +1,190 @@
+"""The torch backend: the servers' bits with no server, under torchrun and when ranks fail."""
+
+import ctypes
+import os
+import re
+import signal
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+
+import bpscompress as bps
+from bpscompress.cli.bench.network import network
+from jobs import BIN, BPSCOMPRESS, ROOT, assert_all_fail, free_port, needs_namespaces
+from ranks import variables_for
+from reference import CODECS, STATEFUL, gradient
+from rounds import SIZE, SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
+
+pytestmark = pytest.mark.xdist_group("torch")
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+
+
+def torchrun(ranks, *options, host="127.0.0.1", port=None):
+    meeting = f"--master-addr={host}", f"--master-port={port or free_port()}"
+    return [BIN / "torchrun", f"--nproc-per-node={ranks}", *meeting, *options, "--no-python"]
+
+
+def test_every_codec_follows_the_arithmetic_in_any_order_of_submission(two):
+    assert_all_codecs_follow_the_arithmetic(two.run(all_codecs, 3, **SMALL_PARTITIONS))
+
+
+def test_checkpoints_move_between_the_backends(jobs, two):
+    folder, names = jobs.folder / "saved", ["onebit", "topk", "quantize-4"]
+
+    def rounds(steps):
+        for name in names:
+            bps.declare(name, **CODECS[name], **STATEFUL)
+        if steps[0]:
+            bps.load_state(folder)
+        inputs = [(gradient(SIZE, bps.rank(), i), name, i) for i in steps for name in names]
+        results = [bps.push_pull(g, name, lr=1 / (1 + i)).tobytes() for g, name, i in inputs]
+        bps.save_state(folder)
+        return results
+
+    def run(backend, *steps):
+        return backend.run(partial(rounds, steps), **SMALL_PARTITIONS)[0]
+
+    unbroken, saved = run(jobs, *range(6)), (folder / "bpscompress.state").read_bytes()
+    assert run(two, 0, 1) + run(jobs, 2, 3) + run(two, 4, 5) == unbroken
+    assert (folder / "bpscompress.state").read_bytes() == saved
+
+
+def test_ranks_that_disagree_all_hear_both_sides(two):
+    def work():
+        with pytest.raises(bps.JobError) as caught:
+            bps.push_pull(np.ones(5 + (bps.rank() == 2), "f4"), "w")
+        return str(caught.value)
+
+    for text in two.run(work, 3):
+        assert re.search(r"disagree on 'w'.*\(5,\).*\(6,\)", text, re.DOTALL), text
+
+
+def test_a_rank_that_holds_the_gil_is_waited_for(two):
+    def work():
+        if bps.rank() == 1:
+            ctypes.PyDLL(None).sleep(2)
+        return bps.allgather_object(bps.rank())
+
+    assert two.run(work, BPSCOMPRESS_PEER_TIMEOUT=1) == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize(("number", "timeout"), [(signal.SIGKILL, 120), (signal.SIGSTOP, 12)])
+def test_a_rank_that_is_killed_or_frozen_is_named_by_the_others(cluster, number, timeout):
+    def work():
+        bps.barrier()
+        if bps.rank() == 1:
+            os.kill(os.getpid(), number)
+        while True:
+            bps.push_pull(np.ones(10), "w")
+
+    cluster.variables, command = {"BPSCOMPRESS_TIMEOUT": timeout}, cluster.jobs.worker_command(work)
+    ranks = [cluster.start(command, **own) for own in variables_for(3)]
+    assert_all_fail(ranks[::2], "worker 1 (", f"pid {ranks[1].pid}) died")
+
+
+def test_a_script_may_make_and_destroy_its_own_group_and_the_secret_is_ignored(jobs):
+    script = """
+import torch, torch.distributed as dist, bpscompress.torch as bps
+dist.init_process_group("gloo")
+bps.init()
+own = bps.allreduce_async(torch.tensor(bps.rank() + 1.0))
+dist.all_reduce(theirs := torch.tensor(bps.rank() + 1.0))
+dist.destroy_process_group()
+late = bps.allgather_object(bps.local_rank())
+print(f"got {bps.synchronize(own)} {theirs} {late} {bps.local_size()} {bps.stats().servers}")
+"""
+    command = [*torchrun(2), sys.executable, "-c", script]
+    done = jobs.call(command, BPSCOMPRESS_SECRET="a phrase of some length", **ON_LOOPBACK)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("got 1.5 3.0 [0, 1] 2 0") == 2
+    assert done.stderr.count("ignores BPSCOMPRESS_SECRET") == 1
+
+
+@needs_namespaces
+def test_on_several_hosts_each_sends_at_most_twice_its_payloads(cluster):
+    """A rank sends the others their shares of its payloads, and the results of its own share. An
+    all-gather would send three times its payloads here, and more with each rank."""
+
+    def work():
+        from bpscompress.cli.bench.steps import Meter
+
+        meter = Meter(os.environ["GLOO_SOCKET_IFNAME"])
+        bps.barrier()
+        before = meter.read()
+        for handle in [bps.push_pull_async(np.ones(1000, "f4"), str(i)) for i in range(1000)]:
+            handle.wait()
+        bps.barrier()
+        sent = meter.read() - before
+        return (bps.rank(), bps.local_size(), bps.cross_rank()), sent, all_codecs()
+
+    command, cluster.variables = cluster.jobs.worker_command(work), SMALL_PARTITIONS
+    with network(1e9, 4) as hosts:
+        for number, host in enumerate(hosts):
+            place = "--nnodes=4", f"--node-rank={number}"
+            launcher = torchrun(1, *place, host=hosts[0].address, port=9000)
+            cluster.start([*launcher, *command], host, GLOO_SOCKET_IFNAME=host.interface)
+        assert [launcher.wait(200) for launcher in cluster.roles] == [0] * 4
+    places, sent, results = zip(*cluster.jobs.results(command, 4), strict=True)
+    assert places == tuple((rank, 1, rank) for rank in range(4))
+    assert all(1.5 * 4e6 < each < 2 * 4e6 for each in sent), sent
+    assert_all_codecs_follow_the_arithmetic(results)
+
+
+def test_torchrun_restarts_the_hooks_example_which_ends_with_the_same_bits(jobs):
+    def weights(*launcher, folder, options=()):
+        example = [sys.executable, ROOT / "examples/pytorch_ddp.py", "--folder", folder, *options]
+        done = jobs.call([*launcher, *example, "--epochs", "4"], **ON_LOOPBACK)
+        assert done.returncode == 0, done.stderr
+        assert float(re.findall(r"accuracy ([\d.]+)%", done.stdout)[-1]) > 85
+        assert ("going on from epoch 2" in done.stdout) == bool(options)
+        return re.search(r"weights (\w+)", done.stdout)[1]
+
+    restarted = weights(*torchrun(2, "--max-restarts=1"), folder="a", options=["--crash-at", "3"])
+    assert restarted == weights(*torchrun(2), folder="b")
+
+
+def test_with_servers_bytepss_ddp_and_the_optimizer_give_the_same_bits_as_without(jobs, two):
+    def work():
+        import torch
+
+        import bpscompress.torch as front
+        import nets as n
+
+        torch.set_num_threads(1)
+        net = torch.nn.Sequential(n.mlp(bps.rank()), torch.nn.BatchNorm1d(10))
+        options = {"compression_params": n.ONEBIT, "find_unused_parameters": True}
+        model = front.parallel.DistributedDataParallel(net, **options)
+        hooked = n.train(model, n.sgd(net), 4).tobytes()
+        torch.distributed.barrier()
+        wrapped = n.distributed("optimizer", net := n.mlp(bps.rank()), n.sgd(net), n.TOPK)
+        return hooked, n.train(*wrapped, 4).tobytes()
+
+    assert len({*jobs.run(work, 2, 2, BYTEPS_MIN_COMPRESS_BYTES=0), *two.run(work)}) == 1
+
+
+def test_the_optimizers_example_learns(jobs):
+    example = [sys.executable, ROOT / "examples/pytorch_optimizer.py", "--epochs", "4"]
+    done = jobs.call([BPSCOMPRESS, "run", "-n", "2", "--", *example])
+    assert done.returncode == 0, done.stderr
+    assert float(re.findall(r"accuracy ([\d.]+)%", done.stdout)[-1]) > 85
+    assert float(re.search(r"([\d.]+) times fewer bytes", done.stdout)[1]) > 15
+
+
+def test_doctor_reads_torchruns_variables_and_servers_are_refused_without_theirs(jobs):
+    variables = variables_for(2)[1] | {"TORCHELASTIC_RUN_ID": "none"}
+    done = jobs.call([BPSCOMPRESS, "doctor"], **variables)
+    assert done.returncode == 0, done.stdout
+    assert "worker 1 of 2" in done.stdout
+    done = jobs.call([sys.executable, "-c", "import bpscompress as b; b.init('ps')"], **variables)
+    assert "ConfigError: torchrun starts no servers" in done.stderr
+
+
+def test_a_rank_that_never_comes_is_named(cluster):
+    cluster.variables = {"BPSCOMPRESS_TIMEOUT": 3}
+    began = time.monotonic()
+    alone = cluster.start(cluster.jobs.worker_command(bps.barrier), **variables_for(2)[0])
+    assert_all_fail([alone], "join")
+    assert time.monotonic() - began > 3
