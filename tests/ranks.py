@@ -78,6 +78,8 @@ def serve():
                 bps._lifecycle.current().pipeline.abort("failed its test")
             with suppress(bps.JobError):
                 bps.shutdown()
+        if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+            dist.destroy_process_group()
         cloudpickle.dump(answer, answers)
         answers.flush()
 

@@ -16,10 +16,10 @@ if keras.backend.backend() == "tensorflow":
 
     __all__ = ["hvd", "tf"]
 
-if (
-    np.__version__ < "2"
-):  # which MXNet needs, and on which Keras 3.16 cannot read or save a variable
-    keras.Variable.__array__ = lambda self, dtype=None: np.asarray(self.numpy(), dtype)
+# MXNet needs NumPy 1, on which Keras 3.16 can neither read nor save a variable.
+if np.__version__ < "2":
+    _as_array = keras.Variable.__array__
+    keras.Variable.__array__ = lambda self, dtype=None: _as_array(self, dtype, copy=True)
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
