@@ -35,7 +35,7 @@ _CYCLE_BYTES = 4 << 20
 # but hardly for one who waits for results: a slower rank must find it in the cycle already.
 _LEAST_PAUSE, _PAUSE_WHILE_BUSY, _LONGEST_PAUSE = 0.0005, 0.002, 0.1
 # A cycle takes processor time, so while kernels are making more, a few bytes wait for them.
-_PAUSE_WHILE_WORKING, _WORTH_A_CYCLE = 0.01, 300_000
+_PAUSE_WHILE_WORKING, _WORTH_A_CYCLE = 0.03, 800_000
 _VERDICT_SECONDS = 3.0
 
 
