@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PYX = ROOT / "bpscompress/compression/_kernels.pyx"
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-FLAGS = ["-std=c++17", "-O1", "-g1", "-fPIC", "-ffp-contract=off", *SANITIZERS]
+FLAGS = ["-std=c++17", "-Og", "-g1", "-fPIC", "-ffp-contract=off", *SANITIZERS]
 
 
 def build() -> Path:

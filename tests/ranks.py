@@ -1,6 +1,7 @@
 """Worker processes that last for many tests, since the frameworks are slow to load. Each test's
 function runs in a job of its own."""
 
+import importlib
 import os
 import pickle
 import subprocess
@@ -28,8 +29,9 @@ def without_torch(size):
 
 
 class Ranks:
-    def __init__(self, size, places=variables_for, **variables):
+    def __init__(self, size, places=variables_for, module="bpscompress", **variables):
         self.size, self._places, self._processes = size, places, []
+        self._command = [sys.executable, TESTS / "ranks.py", module]
         path = os.pathsep.join([str(TESTS / "pytorch"), str(TESTS / "keras3")])
         self._env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
 
@@ -37,8 +39,7 @@ class Ranks:
         """What the function returned on each rank."""
         size, pipes = size or self.size, {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         while len(self._processes) < size:
-            command = [sys.executable, TESTS / "ranks.py"]
-            self._processes.append(subprocess.Popen(command, env=self._env, **pipes))
+            self._processes.append(subprocess.Popen(self._command, env=self._env, **pipes))
         variables = {"BPSCOMPRESS_TIMEOUT": 60, "BYTEPS_MIN_COMPRESS_BYTES": 0} | variables
         processes = self._processes[:size]
         try:
@@ -62,6 +63,7 @@ class Ranks:
 def serve():
     import bpscompress as bps
 
+    importlib.import_module(sys.argv[1])
     answers, original = os.fdopen(os.dup(1), "wb"), dict(os.environ)
     os.dup2(2, 1)
     while sys.stdin.buffer.peek(1):

@@ -13,7 +13,7 @@ from jobs import wait_until
 from models import mx
 
 
-def test_the_functions_of_byteps_and_horovod(jobs):
+def test_the_functions_of_byteps_and_horovod(pair):
     def work():
         rank, nd = bps.rank(), mx.nd
         for _ in range(2):
@@ -47,7 +47,7 @@ def test_the_functions_of_byteps_and_horovod(jobs):
         assert len(bps.stats().tensors) < 80
         return {key: value.asnumpy().ravel().tolist() for key, value in results.items()}
 
-    for rank, got in enumerate(jobs.run(work, **m.COMPRESS_ALL)):
+    for rank, got in enumerate(pair.run(work)):
         assert got == {
             "sparse": [0, -9, 0],
             "copy": [0.5] * 4,
@@ -63,7 +63,7 @@ def test_the_functions_of_byteps_and_horovod(jobs):
         } | {dtype: [7] for dtype in ("float16", "float64", "int8", "uint8", "int32", "int64")}
 
 
-def test_an_array_in_a_blocked_layout_is_exchanged_in_its_logical_order(jobs):
+def test_an_array_in_a_blocked_layout_is_exchanged_in_its_logical_order(pair):
     def convolved():
         mx.random.seed(0)
         x, kernel = (
@@ -76,7 +76,7 @@ def test_an_array_in_a_blocked_layout_is_exchanged_in_its_logical_order(jobs):
         array = convolved() if bps.rank() else mx.nd.zeros((2, 32, 6, 6))
         return bps.allreduce_(array, average=False).asnumpy()
 
-    m.assert_replicas_match(jobs.run(work), convolved().asnumpy(), atol=1e-4)
+    m.assert_replicas_match(pair.run(work), convolved().asnumpy(), atol=1e-4)
 
 
 def test_step_returns_before_the_other_worker_has_begun(jobs):
@@ -97,7 +97,7 @@ def test_step_returns_before_the_other_worker_has_begun(jobs):
 
 
 @pytest.mark.parametrize("hybrid", [False, True])
-def test_a_gradient_is_exchanged_while_the_backward_pass_still_runs(jobs, hybrid):
+def test_a_gradient_is_exchanged_while_the_backward_pass_still_runs(pair, hybrid):
     """The first layer's backward pass cannot end until the last layer's result has come back."""
 
     def work():
@@ -128,7 +128,7 @@ def test_a_gradient_is_exchanged_while_the_backward_pass_still_runs(jobs, hybrid
         trainer._init_params()
         return m.train(net, trainer, 1).tobytes()
 
-    assert len(set(jobs.run(work))) == 1
+    assert len(set(pair.run(work))) == 1
 
 
 def test_a_fork_while_an_exchange_is_pending_does_not_deadlock(jobs):

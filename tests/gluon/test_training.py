@@ -40,7 +40,7 @@ def test_uncompressed_training_equals_one_process_with_the_whole_batch(jobs, eng
         assert_replicas_match([each[optimizer] for each in results], expected, atol=2e-5)
 
 
-def test_a_lossless_codec_with_momentum_and_weight_decay_equals_nag(jobs):
+def test_a_lossless_codec_with_momentum_and_weight_decay_equals_nag(pair):
     options = NAG | {"rescale_grad": 0.5}
 
     def build():
@@ -62,7 +62,7 @@ def test_a_lossless_codec_with_momentum_and_weight_decay_equals_nag(jobs):
 
     expected = alone_with_gluon(build(), "nag", options, 20)
     # The threshold leaves the biases without the codec, and with the momentum.
-    for replicas in zip(*jobs.run(work, BYTEPS_MIN_COMPRESS_BYTES=200), strict=True):
+    for replicas in zip(*pair.run(work, BYTEPS_MIN_COMPRESS_BYTES=200), strict=True):
         assert_replicas_match(replicas, expected)
 
 
@@ -105,7 +105,7 @@ def test_mixed_codecs_under_a_schedule_follow_the_arithmetic(jobs):
     assert len(jobs.stderr.splitlines()) == 1
 
 
-def test_onebit_and_topk_learn_digits_within_two_points_of_uncompressed(jobs):
+def test_onebit_and_topk_learn_digits_within_two_points_of_uncompressed(pair):
     def work():
         results = []
         for params in ({}, ONEBIT, TOPK):
@@ -120,7 +120,7 @@ def test_onebit_and_topk_learn_digits_within_two_points_of_uncompressed(jobs):
             results.append((m.accuracy(net), bps.stats().sent_bytes - sent, replica.tobytes()))
         return results
 
-    first, second = jobs.run(work, **COMPRESS_ALL)
+    first, second = pair.run(work)
     (plain, plain_bytes, _), *compressed = first
     assert plain > 0.95
     for accuracy, sent, _ in compressed:
@@ -129,7 +129,7 @@ def test_onebit_and_topk_learn_digits_within_two_points_of_uncompressed(jobs):
     assert [replica for *_, replica in first] == [replica for *_, replica in second]
 
 
-def test_warm_restarts_do_not_wreck_an_optimizer_with_a_memory(jobs):
+def test_warm_restarts_do_not_wreck_an_optimizer_with_a_memory(pair):
     def train():
         net = m.mlp(hidden=128)
         trainer = bps.DistributedTrainer(net.collect_params(), "adam", None, 0, ONEBIT)
@@ -145,12 +145,12 @@ def test_warm_restarts_do_not_wreck_an_optimizer_with_a_memory(jobs):
         _momentum.next_rates = lambda optimizer, indices, _: [optimizer.lr] * len(indices)
         return as_it_is, train()
 
-    accuracy, if_the_rate_were_passed = jobs.run(work, **COMPRESS_ALL)[0]
+    accuracy, if_the_rate_were_passed = pair.run(work)[0]
     assert accuracy > 0.95
     assert if_the_rate_were_passed < 0.8
 
 
-def test_replicas_are_equal_after_the_first_step_whatever_their_seeds_and_batches(jobs):
+def test_replicas_are_equal_after_the_first_step_whatever_their_seeds_and_batches(pair):
     def work():
         net = m.mlp(seed=bps.rank(), deferred=True)
         net.add(nn.BatchNorm(prefix="c_"))
@@ -163,12 +163,12 @@ def test_replicas_are_equal_after_the_first_step_whatever_their_seeds_and_batche
         trainer.step(5 + 2 * bps.rank())
         return m.weights(net)
 
-    first, second = jobs.run(work, **COMPRESS_ALL)
+    first, second = pair.run(work)
     assert np.isfinite(first).all()
     assert first.tobytes() == second.tobytes()
 
 
-def test_accumulation_freezing_and_unfreezing_equal_the_large_batch(jobs):
+def test_accumulation_freezing_and_unfreezing_equal_the_large_batch(pair):
     def run(make_trainer, data):
         net = m.mlp()
         params = net.collect_params()
@@ -189,11 +189,11 @@ def test_accumulation_freezing_and_unfreezing_equal_the_large_batch(jobs):
         return run(lambda params: bps.DistributedTrainer(params, "sgd", NAG, 0, LOSSLESS), m.share)
 
     expected = run(lambda params: mx.gluon.Trainer(params, "nag", NAG), m.batch)
-    assert_replicas_match(jobs.run(work, **COMPRESS_ALL), expected)
+    assert_replicas_match(pair.run(work), expected)
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_allreduce_grads_then_update_clips_the_average_and_mixes_with_step(jobs, first):
+def test_allreduce_grads_then_update_clips_the_average_and_mixes_with_step(pair, first):
     def run(trainer, net, data, clip):
         for step in range(9):
             x, y = data(step)
@@ -214,14 +214,14 @@ def test_allreduce_grads_then_update_clips_the_average_and_mixes_with_step(jobs,
             results.append(run(trainer, net, m.share, clip))
         return results
 
-    results = jobs.run(work, **COMPRESS_ALL)
+    results = pair.run(work)
     for i, clip in enumerate((True, False)):
         net = m.mlp()
         expected = run(mx.gluon.Trainer(net.collect_params(), "nag", NAG), net, m.batch, clip)
         assert_replicas_match([each[i] for each in results], expected)
 
 
-def test_a_branch_that_only_some_workers_take(jobs):
+def test_a_branch_that_only_some_workers_take(pair):
     def takes(rank, step):
         return rank == 1 and step % 2 == 0
 
@@ -245,10 +245,10 @@ def test_a_branch_that_only_some_workers_take(jobs):
         return run(lambda p: bps.DistributedTrainer(p, "sgd", NAG, 0, LOSSLESS), [bps.rank()], True)
 
     expected = run(lambda params: mx.gluon.Trainer(params, "nag", NAG), [0, 1], False)
-    assert_replicas_match(jobs.run(work, **COMPRESS_ALL), expected)
+    assert_replicas_match(pair.run(work), expected)
 
 
-def test_float16_with_multi_precision_keeps_gradients_whose_mean_is_too_small_for_it(jobs):
+def test_float16_with_multi_precision_keeps_gradients_whose_mean_is_too_small_for_it(pair):
     options = {"learning_rate": 2000.0, "momentum": 0.9, "wd": 1e-6, "multi_precision": True}
 
     def run(make_trainer, gradient, batch):
@@ -273,11 +273,11 @@ def test_float16_with_multi_precision_keeps_gradients_whose_mean_is_too_small_fo
 
     expected = run(lambda params: mx.gluon.Trainer(params, "nag", options), gradient, 8192)
     assert (np.abs(expected - 0.01) > 0.002).all()
-    for replicas in zip(*jobs.run(work), strict=True):
+    for replicas in zip(*pair.run(work), strict=True):
         assert_replicas_match(replicas, expected, atol=2e-5)
 
 
-def test_all_skip_a_step_that_overflows_and_the_loss_scale_stays_out_of_the_residual(jobs):
+def test_all_skip_a_step_that_overflows_and_the_loss_scale_stays_out_of_the_residual(pair):
     def work():
         from mxnet.contrib import amp
 
@@ -300,13 +300,13 @@ def test_all_skip_a_step_that_overflows_and_the_loss_scale_stays_out_of_the_resi
             results.append(np.array(history))
         return results
 
-    (unscaled, scaled), (_, other) = jobs.run(work, **COMPRESS_ALL)
+    (unscaled, scaled), (_, other) = pair.run(work)
     assert_replicas_match([scaled, other], unscaled, atol=0)
     assert (scaled[3] == scaled[2]).all()
     assert (scaled[4] != scaled[3]).any()
 
 
-def test_two_trainers_with_different_rates_do_not_disturb_each_other(jobs):
+def test_two_trainers_with_different_rates_do_not_disturb_each_other(pair):
     def work():
         def make(seed, factor, params):
             net, schedule = m.mlp(seed), mx.lr_scheduler.FactorScheduler(1, factor, base_lr=0.1)
@@ -323,7 +323,7 @@ def test_two_trainers_with_different_rates_do_not_disturb_each_other(jobs):
         apart = [m.train(*make(*kind), 6) for kind in kinds]
         return [m.weights(net) for net, _ in together], apart, set(bps.stats().tensors)
 
-    together, apart, names = jobs.run(work, **COMPRESS_ALL)[0]
+    together, apart, names = pair.run(work)[0]
     assert [each.tobytes() for each in together] == [each.tobytes() for each in apart]
     assert {"gradient_0", "parameter_0", "1/a_weight", "3/b_bias"} <= names
 
@@ -348,7 +348,7 @@ def test_a_data_loader_may_fork_while_exchanges_are_pending(jobs):
     assert_replicas_match(jobs.run(work), expected)
 
 
-def test_sparse_gradients_and_several_devices_in_one_worker(jobs):
+def test_sparse_gradients_and_several_devices_in_one_worker(pair):
     def run(make_trainer, ranks, contexts):
         embedding = nn.Embedding(17, 10, sparse_grad=True, prefix="e_")
         mx.random.seed(0)
@@ -371,10 +371,10 @@ def test_sparse_gradients_and_several_devices_in_one_worker(jobs):
         return run(lambda p: bps.DistributedTrainer(p, "sgd", NAG), (bps.rank(), 2), contexts)
 
     expected = run(lambda params: mx.gluon.Trainer(params, "sgd", NAG), (0, 1), [mx.cpu()])
-    assert_replicas_match(jobs.run(work), expected)
+    assert_replicas_match(pair.run(work), expected)
 
 
-def test_the_module_api_with_the_distributed_optimizer(jobs):
+def test_the_module_api_with_the_distributed_optimizer(pair):
     def run(wrap, optimizer, data):
         hidden = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=10, name="fc")
         module = mx.mod.Module(mx.sym.SoftmaxOutput(hidden, name="softmax"))
@@ -396,6 +396,6 @@ def test_the_module_api_with_the_distributed_optimizer(jobs):
             for optimizer, keywords in (("sgd", plain), ("sgd", {"compression_params": LOSSLESS}))
         ]
 
-    results = jobs.run(work, **COMPRESS_ALL)
+    results = pair.run(work)
     for i, optimizer in enumerate(("sgd", "nag")):
         assert_replicas_match([each[i] for each in results], run(lambda o: o, optimizer, m.batch))

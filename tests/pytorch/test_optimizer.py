@@ -125,7 +125,9 @@ def test_a_pass_too_many_names_the_option_and_zero_grad_starts_the_count_again(a
     optimizer.zero_grad()
     for _ in range(2):
         n.loss_of(net, *n.batch(0)).backward()
-    with pytest.raises(bps.ConfigError, match="backward_passes_per_step, which gives this worker 2"):
+    with pytest.raises(
+        bps.ConfigError, match="backward_passes_per_step, which gives this worker 2"
+    ):
         n.loss_of(net, *n.batch(0)).backward()
     optimizer.set_backward_passes_per_step(1)
     n.train(net, optimizer, 1)
