@@ -2,6 +2,8 @@
 # Sourced by the other scripts: installs this checkout, and what it needs, into .venv.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+# Modules are compiled once, on first use. Most of what the frameworks install is never used.
+unset PYTHONDONTWRITEBYTECODE
 
 # Installs those of the Debian packages that are missing. Elsewhere, says what is needed.
 system_packages() {
@@ -65,7 +67,7 @@ install_extras() {
     echo "Installing bpscompress[$extras] into .venv" >&2
     rm -f .venv/installed-*
     BPSCOMPRESS_CUDA_ARCHS=${BPSCOMPRESS_CUDA_ARCHS:-$(own_architectures)} \
-      .venv/bin/pip install --quiet --editable ".[$extras]"
+      .venv/bin/pip install --quiet --no-compile --editable ".[$extras]"
     echo "$stamp" >".venv/installed-$extras"
   fi
   export PATH=$PWD/.venv/bin:$PATH

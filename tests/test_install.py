@@ -16,10 +16,11 @@ import numpy as np, bpscompress as bps
 bps.init()
 bps.declare("w", compressor="onebit", scaling=True, ef="vanilla")
 print(bps.push_pull(np.full(20_000, bps.rank(), "f4"), "w")[0], "site-packages" in bps.__file__)
-try:
-    import bpscompress.mxnet
-except ImportError as error:
-    print(error)
+for front_end in ("mxnet", "torch", "keras", "tensorflow"):
+    try:
+        __import__(f"bpscompress.{front_end}")
+    except ImportError as error:
+        print(front_end, error)
 """
 
 
@@ -43,7 +44,8 @@ def test_a_wheel_built_from_the_sdist_runs_with_no_framework_and_with_one_that_c
     )
     assert done.returncode == 0, done.stderr
     assert "[1] 0.5 True" in done.stdout
-    assert 'pip install ".[mxnet]"' in done.stdout
+    extras = dict(re.findall(r'\[0\] (\w+) .*pip install "\.\[(\w+)\]"', done.stdout))
+    assert extras == {"mxnet": "mxnet", "torch": "torch", "keras": "keras", "tensorflow": "keras"}
     assert "has no CUDA kernels" in jobs.call([venv / "bin/bpscompress", "doctor"]).stdout
 
     if platform.machine() == "x86_64":  # then MXNet arrives, and brings another NumPy

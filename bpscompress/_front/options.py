@@ -59,6 +59,9 @@ class HalfCast:
     def decompress(self, tensor: Any, ctx: Any) -> Any:
         return self.cast(tensor, ctx)
 
+    def __repr__(self) -> str:
+        return "Compression.fp16"
+
 
 def checked_cast(name: str, compression: Any) -> Any:
     if compression is not None and not hasattr(compression, "compress"):

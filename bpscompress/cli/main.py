@@ -20,7 +20,7 @@ A worker runs COMMAND once for each entry of NVIDIA_VISIBLE_DEVICES, or else
 BYTEPS_LOCAL_SIZE times. A command given as one string runs through the shell."""
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bpscompress", description="Gradient compression for parameter-server training."
     )
@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Starts a scheduler, servers and workers on free loopback ports.",
         usage="bpscompress run [-n WORKERS] [-s SERVERS] [--restarts N] -- COMMAND ...",
     )
+    run.set_defaults(refuse=run.error)
     run.add_argument("-n", "--workers", type=units.count, default=1, help="default: 1")
     run.add_argument("-s", "--servers", type=units.count, default=1, help="default: 1")
     run.add_argument(
@@ -61,12 +62,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         "variables and whether the scheduler answers. Exits with 1 if it finds a problem.",
     )
     arguments.add_commands(commands)
+    return parser
 
-    args = parser.parse_args(argv)
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
     if args.name == "run":
         command = args.command[1:] if args.command[:1] == ["--"] else args.command
         if not command:
-            run.error("a command is needed, as in: bpscompress run -n 2 -- python train.py")
+            args.refuse("a command is needed, as in: bpscompress run -n 2 -- python train.py")
         return _status(
             lambda: launch.run_job(args.workers, args.servers, command, restarts=args.restarts)
         )

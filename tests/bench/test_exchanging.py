@@ -117,6 +117,16 @@ def test_inside_a_job_rank_0_reports_on_that_job(jobs):
     assert "runs inside one" in refusal(jobs, *run[1:], *words, "--link", "1gbit")
 
 
+def test_each_way_in_gives_the_same_result_with_no_server(jobs):
+    words = shlex.split("--backend torch --via optimizer hook keras --codec onebit --peers none")
+    found = results(jobs, *EXCHANGE, "--model", model(jobs), *words, KERAS_BACKEND="torch")
+    assert found["servers"] == 0
+    assert [row["error"] for row in found["systems"]] == [
+        error_by_the_reference(jobs, "onebit")
+    ] * 3
+    assert "takes neither -s" in refusal(jobs, *EXCHANGE, *words, "-s", "2")
+
+
 def test_a_peer_that_fails_is_reported_and_the_others_are_kept(jobs):
     (jobs.folder / "torch.py").write_text("raise ImportError('a broken install')")
     words = ["--model", model(jobs), "--codec", "none", "--peers", "gloo", "--json"]

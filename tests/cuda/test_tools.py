@@ -140,3 +140,44 @@ def test_gluon_trains_to_the_same_bits_on_a_device(jobs, engine):
         assert on_device.tobytes() == on_host.tobytes() == done[0][0].tobytes()
         assert launches > no_launches == 0
         assert same_payload
+
+
+def test_pytorch_trains_to_the_same_bits_on_a_device(jobs):
+    """Under emulation, tensors on the CPU pose as the GPU's. The gradients are given, since those
+    that a real GPU computes differ from the CPU's."""
+    if not (gpu.EMULATED or pytest.importorskip("torch").cuda.is_available()):
+        pytest.skip("this platform's PyTorch cannot use the GPU")
+
+    def work():
+        import torch
+
+        import bpscompress.torch as front
+        from bpscompress.device import driver
+        from bpscompress.torch import _tensors
+
+        def results(device):
+            weight = torch.nn.Parameter(torch.zeros(2, 3, 10, 10, device=device))
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+            optimizer = front.DistributedOptimizer(
+                torch.optim.SGD([weight], 0.5), compression_params="topk k=5% ef=vanilla"
+            )
+            found = []
+            for step in range(3):
+                given = torch.from_numpy(gradient(600, bps.rank(), step)).to(device)
+                optimizer.zero_grad()
+                (weight * given.view(weight.shape)).sum().backward()
+                optimizer.step()
+                found.append(weight.grad.cpu().numpy().tobytes())
+            return found
+
+        on_host = results("cpu")
+        if not gpu.EMULATED:
+            return on_host, results("cuda"), True
+        _tensors.on_gpu, torch.cuda.device = lambda _: True, driver.on
+        torch.Tensor.__dlpack_device__ = lambda _: (2, 1)
+        torch.Tensor.__dlpack__ = lambda tensor, **_: torch.utils.dlpack.to_dlpack(tensor)
+        return on_host, results("cpu"), gpu.counts("launch").all()
+
+    for on_host, on_device, launched in jobs.run(work, BYTEPS_MIN_COMPRESS_BYTES=0):
+        assert on_device == on_host
+        assert launched

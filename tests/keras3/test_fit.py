@@ -233,3 +233,13 @@ def test_a_scripts_own_process_group_does_not_bring_ddp_in(on_torch):
         return ours.ddp_model is None, plain.ddp_model is None
 
     assert on_torch.run(work, 1, GLOO_SOCKET_IFNAME="lo") == [(True, False)]
+
+
+def test_the_manuals_script_runs(workers):
+    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/keras.md").read_text(), re.DOTALL)[1]
+
+    def work(k):
+        exec(script, names := {})
+        return k.weights(names["model"]).tobytes(), k.bps.stats().ratio > 5
+
+    assert [saves for _, saves in set(workers.run(work))] == [True]

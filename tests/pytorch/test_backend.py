@@ -188,3 +188,21 @@ def test_a_rank_that_never_comes_is_named(cluster):
     alone = cluster.start(cluster.jobs.worker_command(bps.barrier), **variables_for(2)[0])
     assert_all_fail([alone], "join")
     assert time.monotonic() - began > 3
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_manuals_scripts_run(two, number):
+    page = (ROOT / "docs/pytorch.md").read_text()
+    script = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[number]
+
+    def work():
+        import torch
+
+        bps.shutdown()
+        torch.distributed.destroy_process_group()
+        os.environ["MASTER_PORT"] = str(port)
+        exec(script, names := {})
+        return next(names["model"].parameters()).detach().numpy().tobytes(), bps.stats().ratio > 2
+
+    port = free_port()
+    assert [saves for _, saves in set(two.run(work))] == [True]

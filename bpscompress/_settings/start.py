@@ -1,53 +1,18 @@
-"""Every environment variable that bpscompress reads, parsed once into frozen values."""
+"""How a process was started, and so where it stands in its job."""
 
-import logging
-import os
 import re
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from . import _limits
-from ._ancestry import setter_of
-from ._errors import ConfigError
-from ._variables import Variables
+from .. import _limits
+from .._ancestry import setter_of
+from .._errors import ConfigError
+from .variables import Variables
 
-PARTITION_BYTES = 4_096_000
-MAX_THREADS = 256
-
-# A launcher's private folder, which it removes when the job ends.
-JOB_FOLDER = "_BPSCOMPRESS_JOB_FOLDER"
 # The name of a launcher that runs the scheduler and the servers too.
 WHOLE_JOB = "_BPSCOMPRESS_WHOLE_JOB"
-
-# MXNet reads this as it is imported. Without it a backward pass is a few large operations of
-# MXNet's engine, and no gradient can leave before they end.
-MXNET_OVERLAP = ("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN", "1")
-
-# Those that are read under some launcher, for `doctor` to show.
-JOB_VARIABLES = (
-    *(f"DMLC_{name}" for name in ("ROLE", "PS_ROOT_URI", "PS_ROOT_PORT", "INTERFACE", "NODE_HOST")),
-    *(f"DMLC_{name}" for name in ("NUM_WORKER", "WORKER_ID", "NUM_SERVER")),
-    *(f"BYTEPS_{name}" for name in ("LOCAL_SIZE", "LOCAL_RANK", "GLOBAL_RANK", "LOG_LEVEL")),
-    *(f"BYTEPS_{name}" for name in ("FORCE_DISTRIBUTED", "PARTITION_BYTES", "MIN_COMPRESS_BYTES")),
-    *(f"BYTEPS_TRACE_{name}" for name in ("ON", "START_STEP", "END_STEP", "DIR")),
-    "BYTEPS_ENABLE_ASYNC",
-    *(
-        f"BPSCOMPRESS_{name}"
-        for name in ("TIMEOUT", "PEER_TIMEOUT", "SECRET", "KERNELS", "THREADS")
-    ),
-)
-
 _TORCHRUN = "TORCHELASTIC_RUN_ID"
-_ROLES = ("scheduler", "server", "worker")
-_LOG_LEVELS = {
-    "trace": logging.DEBUG,
-    "debug": logging.DEBUG,
-    "info": logging.INFO,
-    "warning": logging.WARNING,
-    "error": logging.ERROR,
-    "fatal": logging.CRITICAL,
-}
+ROLES = ("scheduler", "server", "worker")
 _SPECIAL_STEPS = 0xFFFFFFF0  # from here on Slurm numbers batch scripts and interactive shells
 
 
@@ -83,12 +48,6 @@ _SLURM = _Launcher(
 
 
 @dataclass(frozen=True)
-class Compute:
-    kernels: str | None  # None for the best that the processor has
-    threads: int
-
-
-@dataclass(frozen=True)
 class Cluster:
     host: str
     port: int
@@ -115,71 +74,19 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Trace:
-    folder: str
-    first_step: int  # a name's steps count from 1, as in BytePS
-    last_step: int
-
-
-@dataclass(frozen=True)
-class Settings:
+class Start:
     backend: str  # "ps" or "torch"
     cluster: Cluster | None  # None where one machine's workers exchange among themselves
     place: Place
     launcher: str | None  # the name of one that has fixed the job's size
     launcher_pid: int | None  # of one whose death would leave its workers running
     caution: str | None  # about variables that are sound, but may not be what was meant
-    compute: Compute
-    partition_bytes: int
-    min_compress_bytes: int
-    timeout: float
-    peer_timeout: float
-    log_level: int
-    trace: Trace | None
-    interface: str | None
-    node_host: str | None
-    job_folder: str | None
-    job_label: str  # tells apart the jobs on one host that have no scheduler and no launcher
-    secret: str | None = field(repr=False)
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def read_compute(environ: Mapping[str, str] | None = None, sharers: int = 1) -> Compute:
-    variables = Variables(environ)
-    # The kernels wait on memory, so a few threads take all that there is to gain.
-    threads = min(max(usable_cores() // sharers, 1), 4)
-    return Compute(
-        kernels=variables.choice("BPSCOMPRESS_KERNELS", ("portable", "avx2")),
-        threads=variables.integer("BPSCOMPRESS_THREADS", threads, 1, MAX_THREADS),
-    )
-
-
-def read_role(environ: Mapping[str, str] | None = None) -> str | None:
-    return Variables(environ).choice("DMLC_ROLE", _ROLES)
-
-
-def read_local_size(environ: Mapping[str, str] | None = None) -> int:
-    """How many workers `bpslaunch` starts on this machine."""
-    variables = Variables(environ)
-    devices = variables.text("NVIDIA_VISIBLE_DEVICES") or "none"
-    if devices.lower() in ("all", "none", "void"):
-        return variables.integer("BYTEPS_LOCAL_SIZE", 1, 1)
-    return max(sum(1 for device in devices.split(",") if device.strip()), 1)
-
-
-def read_settings(
-    role: str, environ: Mapping[str, str] | None = None, backend: str | None = None
-) -> Settings:
-    variables = Variables(environ)
+def read_start(variables: Variables, role: str, backend: str | None) -> Start:
+    has_role = role == "worker" and variables.choice("DMLC_ROLE", ROLES)
     if role == "worker" and backend is None:
-        backend = "torch" if not read_role(environ) and _started_for_torch(variables) else "ps"
-    if variables.flag("BYTEPS_ENABLE_ASYNC"):
-        raise ConfigError("BYTEPS_ENABLE_ASYNC is set, but asynchronous training is not offered")
+        backend = "torch" if not has_role and _started_for_torch(variables) else "ps"
     launcher = variables.text(WHOLE_JOB)
     launcher_pid = caution = None
     cluster: Cluster | None
@@ -190,7 +97,7 @@ def read_settings(
         launcher = "torchrun" if variables.text(_TORCHRUN) else "torch.distributed"
         if variables.text("BPSCOMPRESS_SECRET") and place.rank == 0:
             caution = "torch.distributed ignores BPSCOMPRESS_SECRET; use a network that you trust"
-    elif read_role(environ):
+    elif has_role:
         place = _read_place(variables)
         distributed = variables.flag("BYTEPS_FORCE_DISTRIBUTED") or place.machines > 1
         cluster = _read_cluster(variables) if distributed else None
@@ -208,70 +115,7 @@ def read_settings(
     else:
         _refuse_to_train_alone(variables)
         launcher, place, cluster = None, Place(), None
-    return Settings(
-        backend=backend or "ps",
-        cluster=cluster,
-        place=place,
-        launcher=launcher,
-        launcher_pid=launcher_pid,
-        caution=caution,
-        compute=read_compute(environ, place.local_size or place.size),
-        partition_bytes=min(
-            variables.integer("BYTEPS_PARTITION_BYTES", PARTITION_BYTES, 1), _limits.PARTITION_BYTES
-        ),
-        min_compress_bytes=variables.integer("BYTEPS_MIN_COMPRESS_BYTES", 65536, 0),
-        timeout=variables.seconds("BPSCOMPRESS_TIMEOUT", 1800),
-        peer_timeout=variables.seconds("BPSCOMPRESS_PEER_TIMEOUT", 30),
-        log_level=_LOG_LEVELS[variables.choice("BYTEPS_LOG_LEVEL", tuple(_LOG_LEVELS)) or "info"],
-        trace=_read_trace(variables),
-        interface=variables.text("DMLC_INTERFACE"),
-        node_host=variables.text("DMLC_NODE_HOST"),
-        job_folder=variables.text(JOB_FOLDER),
-        job_label=f"{variables.text('DMLC_PS_ROOT_URI')}:{variables.text('DMLC_PS_ROOT_PORT')}",
-        secret=variables.text("BPSCOMPRESS_SECRET"),
-    )
-
-
-def read_resumed(
-    machines: object, servers: object, rank: object, old: Place, backend: str | None = None
-) -> Settings:
-    """The environment's settings, with the arguments of `resume` for three of its variables."""
-    rank = old.rank if rank is None or rank == -1 else rank
-    same = read_settings("worker", backend=backend)
-    if same.launcher:
-        size, cluster = same.place.size, same.cluster
-        # Where the user has set no DMLC_NUM_WORKER, either count may be meant.
-        hosts = (1,) if same.launcher == "bpslaunch" else (size, old.machines)
-        if (
-            machines not in hosts
-            or rank != same.place.rank
-            or (cluster and cluster.servers and servers != cluster.servers)
-        ):
-            raise ConfigError(
-                f"resume({machines}, {servers}, {rank}): {same.launcher} has fixed this job's "
-                "workers, servers and ranks. A job that changes its size needs a scheduler of its "
-                "own, with bpslaunch and BYTEPS_FORCE_DISTRIBUTED=1"
-            )
-        return same
-    given = {
-        "DMLC_ROLE": "worker",
-        "DMLC_NUM_WORKER": str(machines),
-        "DMLC_NUM_SERVER": str(servers),
-        "BYTEPS_GLOBAL_RANK": str(rank),
-    }
-    try:
-        return read_settings("worker", {**os.environ, **given})
-    except ConfigError as error:
-        raise ConfigError(f"resume({machines}, {servers}, {rank}): {error}") from None
-
-
-def _read_trace(variables: Variables) -> Trace | None:
-    if not variables.flag("BYTEPS_TRACE_ON"):
-        return None
-    end = variables.integer("BYTEPS_TRACE_END_STEP", 0, 0)
-    first = variables.integer("BYTEPS_TRACE_START_STEP", min(end or 10, 10), 0)
-    last = variables.integer("BYTEPS_TRACE_END_STEP", first + 10, max(first, 1))
-    return Trace(os.path.abspath(variables.text("BYTEPS_TRACE_DIR") or "trace"), first, last)
+    return Start(backend or "ps", cluster, place, launcher, launcher_pid, caution)
 
 
 def _read_address(variables: Variables) -> tuple[str, int]:
@@ -288,7 +132,7 @@ def _read_cluster(variables: Variables) -> Cluster:
 
 
 def _read_place(variables: Variables) -> Place:
-    role = variables.choice("DMLC_ROLE", _ROLES)
+    role = variables.choice("DMLC_ROLE", ROLES)
     if role != "worker":
         raise ConfigError(
             f"DMLC_ROLE is {role!r}, but only workers call init(); start a {role} with bpslaunch"

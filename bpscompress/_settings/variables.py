@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 
-from ._errors import ConfigError, suggest
+from .._errors import ConfigError, suggest
 
 
 class Variables:
