@@ -213,6 +213,12 @@ class Aggregator:
         for rank in self._left:
             if rank not in waiting.payloads:
                 raise JobError(
-                    f"{self._workers[rank]} left while {waiting.signature.name!r} was waiting for "
-                    f"it in round {waiting.turn}. Do all workers run the same number of steps?"
+                    left_early(self._workers[rank], waiting.signature.name, waiting.turn)
                 )
+
+
+def left_early(worker: str, name: str, turn: int) -> str:
+    return (
+        f"{worker} left while {name!r} was waiting for it in round {turn}. "
+        "Do all workers run the same number of steps?"
+    )

@@ -24,6 +24,7 @@ class Channel:
     since: float = 0.0
     placing: bool = False
     results_due: int = 0  # above 0 once the call has begun
+    results_unheard: int = 0  # those of them that have not arrived
     rate: float | None = None  # set on rank 0 alone
     rate_readers: frozenset[int] = frozenset()
     marks: list[Marks] | None = None  # for each partition, if the call is traced

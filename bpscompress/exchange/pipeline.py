@@ -11,9 +11,10 @@ from .._log import log
 from .._settings import Settings
 from ..compression.partition import Array
 from ..device.arrays import DeviceArray
-from ..transport.link import Message, PeerLost, WorkerLink
+from ..transport.link import Departure, Message, PeerLost, WorkerLink
 from ..transport.placement import Placement, PlacementRequest
 from . import launches, wire
+from .aggregator import left_early
 from .channel import Channel
 from .operations import Operation, Sum
 from .outbound import BATCH_BYTES, Outbound
@@ -43,6 +44,7 @@ class Pipeline:
         self._definitions: defaultdict[int, list[bytes]] = defaultdict(list)
         self._for_devices: list[launches.Part] = []  # this turn's results, which share a launch
         self._leaving = False
+        self._departed: str | None = None  # a worker whose server has gone with it
         self._said_goodbye: float | None = None  # when
         self._unanswered = set(range(len(link.servers)))  # the servers that have yet to reply to it
 
@@ -134,6 +136,8 @@ class Pipeline:
         for event in self._link.poll(0 if self._outbound.can_push else 0.25):
             if isinstance(event, Placement):
                 self._placed(event)
+            elif isinstance(event, Departure):
+                self._departed = event.worker
             else:
                 self._receive(event)
         if self._for_devices:
@@ -154,6 +158,15 @@ class Pipeline:
             self._said_goodbye = time.monotonic()
             for server in range(len(self._link.servers)):
                 self._link.send(server, b"")
+        if self._departed:
+            self._go_on_without_servers()
+
+    def _go_on_without_servers(self) -> None:
+        for channel in self._busy:
+            if channel.results_unheard or channel.placing:
+                raise JobError(left_early(str(self._departed), channel.name, channel.turn))
+        if self._said_goodbye is not None:
+            self._unanswered.clear()
 
     def _all_pushed(self) -> bool:
         return self._outbound.idle and all(
@@ -201,6 +214,7 @@ class Pipeline:
     def _begin(self, channel: Channel, operation: Operation) -> None:
         operation.begin()
         channel.since, channel.results_due = time.monotonic(), operation.count
+        channel.results_unheard = operation.count
         channel.tally.raw_bytes += operation.raw_bytes
         channel.rate, channel.rate_readers = None, frozenset()
         if operation.rate is not None and self._settings.place.rank == 0:
@@ -245,6 +259,7 @@ class Pipeline:
                     continue
                 marks.received = time.monotonic()
                 decode = partial(marks.time, "decode", decode)
+            channel.results_unheard -= 1
             if operation.on_device:
                 self._for_devices.append(launches.Part(channel, entry.partition, entry.body))
                 continue

@@ -1,5 +1,6 @@
 """The `Backend` for TensorFlow, whose tensors reach the exchange as arrays on the host."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -89,7 +90,7 @@ def exchange(
         return [True, *(each for each in results if each is not None)]
 
     inputs = [*(tf.cast(each, tf.float64) for each in numbers), *tensors]
-    ended, *outputs = tf.numpy_function(run, inputs, [tf.bool, *(each.dtype for each in tensors)])
+    ended, *outputs = _in_turn(run, inputs, tensors)
 
     def finish() -> None:
         then(spread([*map(tf.ensure_shape, outputs, shapes)]))
@@ -118,7 +119,7 @@ def on_host(function: Callable[[list[Array]], list[Array]], tensors: Sequence[An
     def run(*arrays: Array) -> list[Any]:
         return [True, *function([*map(np.asarray, arrays)])]
 
-    return list(tf.numpy_function(run, tensors, [tf.bool, *(each.dtype for each in tensors)])[1:])
+    return _in_turn(run, tensors, tensors)[1:]
 
 
 def allreduce(tensor: Any, average: bool, name: str | None, scales: tuple[float, float]) -> Any:
@@ -162,6 +163,27 @@ def allgather(tensor: Any, name: str | None) -> Any:
 
     shape = tf.TensorShape([None]).concatenate(tensor.shape[1:])
     return _differentiable(tensor, shape, lambda array: _api.allgather(array, label), backward)
+
+
+def _in_turn(
+    run: Callable[..., list[Any]], inputs: Sequence[Any], like: Sequence[Any]
+) -> list[Any]:
+    """Has a graph call `run`, which returns a flag and arrays of those tensors' types.
+
+    Calls are matched by their order, but branches and nested functions keep theirs only where they
+    share a variable.
+    """
+    with tf.control_dependencies([_turn().assign_add(1, read_value=False)]):
+        outputs = tf.numpy_function(run, inputs, [tf.bool, *(each.dtype for each in like)])
+    with tf.control_dependencies(outputs := tf.nest.flatten(outputs)):
+        _turn().assign_add(1, read_value=False)
+    return list(outputs)
+
+
+@functools.cache
+def _turn() -> Any:
+    with tf.init_scope(), tf.device("/cpu:0"):
+        return tf.Variable(0, False, dtype=tf.int64)
 
 
 def _differentiable(

@@ -9,7 +9,7 @@ from .._front.options import Op, general_keys
 from ..compression.parse import Params
 from ._backend import backend
 from ._import import keras
-from ._wrapper import Options, become, subclass, wrapper_in
+from ._wrapper import Options, become, inner_of, subclass, wrapper_in
 from .compression import Compression
 
 
@@ -53,6 +53,9 @@ def DistributedOptimizer(
     if original.built:
         with keras.name_scope(wrapper.name):
             wrapper.build(original._trainable_variables)
+    for source, target in {original: wrapper, inner_of(original): inner_of(wrapper)}.items():
+        _copy_the_constructors_variables(source, target)
+    if original.built:
         for source, target in zip(original.variables, wrapper.variables, strict=True):
             target.assign(source)
     return become(wrapper, subclass(type(wrapper), options))
@@ -107,3 +110,14 @@ def _unbuilt_copy(original: Any, name: str | None = None) -> Any:
         elif key not in vars(copy) or (isinstance(value, numbers.Real) and key != "built"):
             vars(copy)[key] = value
     return copy
+
+
+def _copy_the_constructors_variables(original: Any, copy: Any) -> None:
+    """Those that `build` has not made anew."""
+    shared = {id(value): key for key, value in vars(copy).items()}
+    for position, variable in enumerate(original._variables):
+        if key := shared.get(id(variable)):
+            own = copy.add_variable(variable.shape, dtype=variable.dtype, name=variable.name)
+            own.assign(variable)
+            vars(copy)[key] = own
+            copy._variables.insert(position, copy._variables.pop())

@@ -70,9 +70,29 @@ class DistributedGradientTape:
                 [gradients[i] for i in named],
                 lambda averages: results.update(zip(named, averages, strict=True)),
             )
+            self._pass_gradients_on(gradients, results)
         average = self._gradients.accumulation.average
         for i, gradient in enumerate(gradients):
             if i not in results and gradient is not None:
                 tensor = self._backend.dense(gradient)[0]
                 results[i] = self._backend.allreduce(tensor, average, None, (1, 1))
         return tf.nest.pack_sequence_as(own, [*map(results.get, range(len(gradients)))])
+
+    def _pass_gradients_on(self, own: list[Any], results: dict[int, Any]) -> None:
+        """For an outer tape, to which the exchange counts as an `allreduce`."""
+        import tensorflow as tf
+
+        backend, average = self._backend, self._gradients.accumulation.average
+        both = [i for i in results if own[i] is not None]
+
+        def backward(*upstream: Any) -> list[Any]:
+            means = [
+                backend.allreduce(backend.dense(x)[0], average, None, (1, 1)) for x in upstream
+            ]
+            return [*means, *[None] * len(both)]
+
+        if both:
+            linked = tf.custom_gradient(lambda *pairs: (pairs[len(both) :], backward))(
+                *(backend.dense(own[i])[0] for i in both), *(results[i] for i in both)
+            )
+            results.update(zip(both, linked, strict=True))

@@ -166,6 +166,11 @@ def _adapt_keras() -> None:
 
     @functools.wraps(plain)
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> None:
+        if any(map(wrapper_in, getattr(self.inner_optimizer, "optimizers", ()))):
+            raise ConfigError(
+                "under loss scaling, a MultiOptimizer's parts would skip steps on one worker alone; "
+                "wrap the MultiOptimizer itself"
+            )
         chosen = exchanging if isinstance(self.inner_optimizer, _Wrapper) else plain
         chosen(self, grads, trainable_variables)
 

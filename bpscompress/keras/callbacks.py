@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._api import broadcast_object
 from .._errors import ConfigError
 from .._front.options import positive
 from .._lifecycle import current
@@ -32,7 +33,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self.root_rank, self._due = root_rank, False
 
     def on_train_begin(self, logs: _Logs = None) -> None:
-        built = all(layer.built for layer in (self.model, *self.model.layers))
+        built = all(layer.built for layer in self.model._flatten_layers())
         self._due = not all(current().gather_objects(built, "broadcast/built()"))
         if not self._due:
             self._broadcast()
@@ -45,11 +46,18 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
             self._broadcast()
 
     def _broadcast(self) -> None:
-        model, optimizer = self.model, self.model.optimizer
-        if optimizer is not None and not optimizer.built and wrapper_in(optimizer) is not None:
-            optimizer.build(model.trainable_variables)
-        own = optimizer.variables if optimizer is not None else []
-        broadcast_variables([*model.weights, *own], self.root_rank)
+        """A model may have several optimizers, as a GAN does, and only the root's may be built."""
+        weights = self.model.weights
+        found = sorted(vars(self.model).items())
+        optimizers = [each for _, each in found if isinstance(each, keras.optimizers.Optimizer)]
+        positions = {id(weight): position for position, weight in enumerate(weights)}
+        own = [[positions.get(id(x)) for x in each._trainable_variables] for each in optimizers]
+        roots = broadcast_object(own, self.root_rank, "broadcast/optimizers()")
+        for optimizer, trained in zip(optimizers, roots, strict=False):
+            if trained and not optimizer.built and set(trained) <= set(range(len(weights))):
+                optimizer.build([weights[position] for position in trained])
+        states = (variable for each in optimizers for variable in each.variables)
+        broadcast_variables([*weights, *states], self.root_rank)
 
 
 class MetricAverageCallback(keras.callbacks.Callback):
@@ -128,7 +136,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
             if own_of(wrapper).gradients.passes:
                 return
             passes = max(wrapper.backward_passes_per_step, 1)
-        steps = self._steps or 1
+        steps, passes = self._steps or 1, max(passes, self.model.steps_per_execution)
         self._set_rate(self._factor(self._epoch + batch / steps, passes / steps))
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:

@@ -9,7 +9,9 @@ from ._import import Tensor, torch
 
 
 def watch(
-    param: Tensor, after: Callable[[Tensor], None], before: Callable[[Tensor], None] | None = None
+    param: Tensor,
+    after: Callable[[Tensor], None] | None = None,
+    before: Callable[[Tensor], None] | None = None,
 ) -> list[Any]:
     """Has these methods run around each accumulation, for as long as their object lives.
     Returns the hooks' handles."""
@@ -18,7 +20,7 @@ def watch(
     frozen = not param.requires_grad
     param.requires_grad = True  # a hook that is set now fires once it is unfrozen
     try:
-        handles = [param.register_post_accumulate_grad_hook(_Hook(after, param))]
+        handles = [param.register_post_accumulate_grad_hook(_Hook(after, param))] if after else []
         return [*handles, param.register_hook(_Hook(before, param))] if before else handles
     finally:
         param.requires_grad = not frozen

@@ -57,6 +57,8 @@ class HookState:
             for _, param in named:
                 _backward.watch(param, self._note_use)
         self._hidden: dict[Tensor, Tensor] = {}
+        self._unapplied = False  # the gradients hold a result, with its momentum
+        self._guarded: set[Tensor] = set()
         if optimizer is not None and _sgd.is_sgd(optimizer):
             optimizer.register_step_pre_hook(self._before_step)
             optimizer.register_step_post_hook(lambda *_: _sgd.put_back(self._hidden))
@@ -68,6 +70,14 @@ class HookState:
     def _note_use(self, param: Tensor) -> None:
         if self._used is not None and param.grad is not None:
             self._used.add(param)
+
+    def _check_fresh(self, param: Tensor) -> None:
+        unapplied, self._unapplied = self._unapplied, False
+        if unapplied and param.grad is not None and param.grad.any():
+            raise ConfigError(
+                "backward() would add to an exchanged gradient, whose momentum would then count "
+                "twice. With momentum='nesterov', run all passes but the last under no_sync()"
+            )
 
     def _take(self, bucket: Any) -> Any:
         buffer, params = bucket.buffer(), bucket.parameters()
@@ -99,6 +109,10 @@ class HookState:
                 if wanted and entry in idle:
                     self._gradients.start(entry, idle[entry])
         self._gradients.finish()
+        self._unapplied = True
+        for param in self._gradients.moved.keys() - self._guarded:
+            self._guarded.add(param)
+            _backward.watch(param, before=self._check_fresh)
         for future, buffer, dense in buckets:
             future.set_result(buffer if dense is buffer else dense.to_sparse(buffer.sparse_dim()))
 
@@ -107,6 +121,7 @@ class HookState:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._unapplied = False
         if self._gradients.moved:
             self._hidden = _sgd.update_without_momentum(optimizer, self._gradients.moved)
         return None if closure is None else ((optimizer, lambda: loss), {})

@@ -165,7 +165,7 @@ class Gradients:
         self._find_groups()
         for param, entry in self.entries.items():
             if entry.spec is None and not self.claim.passed_on and (spec := self._foresee(entry)):
-                size = 0 if torch.nn.parameter.is_lazy(param) else param.numel()
+                size = param.numel()
                 self.job.declare(
                     entry.name, spec, revise=True, size=size * (1 + param.is_complex())
                 )

@@ -59,9 +59,28 @@ def DistributedOptimizer(
     vars(wrapper).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     wrapper._patch_step_function()
     named = [(names.of(param), param) for param in _params(optimizer)]
+    if lazy := [name for name, param in named if torch.nn.parameter.is_lazy(param)]:
+        raise ConfigError(f"{lazy[0]} has no shape yet; run one forward pass first")
     gradients = Gradients(named, keys, weakref.ref(wrapper), grad_scaler, accumulation)
     wrapper._bps = _Own(optimizer, names, Rounds(gradients, sparse_as_dense))
+    optimizer.register_load_state_dict_post_hook(functools.partial(_follow, weakref.ref(wrapper)))
+    if grad_scaler is not None:
+        for method in ("unscale_", "step"):
+            setattr(grad_scaler, method, functools.partial(_synchronized, grad_scaler, method))
     return wrapper
+
+
+def _follow(wrapper: "weakref.ref[Any]", loaded: Any) -> None:
+    """Loading replaces what the original and the wrapper share."""
+    if (own := wrapper()) is not None:
+        vars(own).update(state=loaded.state, param_groups=loaded.param_groups)
+
+
+def _synchronized(scaler: Any, method: str, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+    """After too few passes, a scaler would judge this worker's gradients, and skip a step alone."""
+    if isinstance(optimizer, _Wrapper) and not arguments and "closure" not in options:
+        optimizer.synchronize()
+    return getattr(type(scaler), method)(scaler, optimizer, *arguments, **options)
 
 
 class _Names:
@@ -149,7 +168,8 @@ class _Wrapper(torch.optim.Optimizer):
             if closure is not None:
                 with torch.enable_grad():
                     loss = closure()
-            self.synchronize()
+            self._adopt_new_parameters()
+            own.rounds.synchronize(stepping=True)
             hidden = _sgd.update_without_momentum(self, gradients.moved) if gradients.moved else {}
             if isinstance(self, torch.optim.SparseAdam):
                 hidden = {p: p.grad for p in gradients.entries if p.grad is not None}

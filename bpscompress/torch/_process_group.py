@@ -33,10 +33,16 @@ class _Group(dist.ProcessGroup):  # type: ignore[name-defined]
 
     def allreduce(self, tensors: list[Tensor], options: Any = None) -> Any:
         op = options.reduceOp if options else dist.ReduceOp.SUM
-        if not (op == dist.ReduceOp.SUM or op == dist.ReduceOp.AVG):
-            raise ConfigError("in a job with servers, torch.distributed can only sum or average")
         for tensor in tensors:
-            _functions.allreduce_(tensor, op == dist.ReduceOp.AVG, "torch.distributed/all_reduce()")
+            if op == dist.ReduceOp.SUM or op == dist.ReduceOp.AVG:
+                _functions.allreduce_(
+                    tensor, op == dist.ReduceOp.AVG, "torch.distributed/all_reduce()"
+                )
+            elif op == dist.ReduceOp.MAX or op == dist.ReduceOp.MIN:
+                each = _functions.allgather(tensor.detach()[None], "torch.distributed/extreme()")
+                tensor.detach().copy_(each.amax(0) if op == dist.ReduceOp.MAX else each.amin(0))
+            else:
+                raise ConfigError("in a job with servers, all_reduce takes SUM, AVG, MAX or MIN")
         return _done(tensors)
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> Any:

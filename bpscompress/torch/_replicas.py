@@ -56,10 +56,12 @@ def broadcast_optimizer_state(optimizer: Any, root_rank: int = 0) -> None:
 
     def describe(tensor: Tensor) -> Any:
         tensors.append(tensor.to_dense())
-        return _TENSOR, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+        # A fused optimizer takes its state to be laid out as the parameter is.
+        strides = torch.empty_like(tensors[-1], device="meta").stride()
+        return _TENSOR, str(tensor.dtype).removeprefix("torch."), (tuple(tensor.shape), strides)
 
     def allocate(description: Any) -> Tensor:
-        tensors.append(torch.empty(description[2], dtype=getattr(torch, description[1])))
+        tensors.append(torch.empty_strided(*description[2], dtype=getattr(torch, description[1])))
         return tensors[-1]
 
     is_root = job.place.rank == root

@@ -10,6 +10,7 @@ from .._lifecycle import current, is_initialized
 from . import _backward
 from ._gradients import Entry, Gradients, TensorRound
 from ._import import Tensor, torch
+from ._together import optimizers_of
 
 # By a parameter's id. A newer optimizer takes its parameters from an older one.
 _owners: weakref.WeakValueDictionary[int, "Rounds"] = weakref.WeakValueDictionary()
@@ -21,9 +22,11 @@ class Rounds:
         self._hooks: list[Any] = []
         self._lost: str | None = None  # the name of a parameter that a newer optimizer has
         self._lock = RLock()  # each device's gradients come on a thread of its own
-        self._end = _backward.PassEnd()
+        self._all = optimizers_of(gradients.job)
+        self._all.add(int(gradients.claim.names), self)
 
         self._passes = 0
+        self._behind = False  # the last round ended inside backward() on other workers alone
         self._exchanged: TensorRound | None = None  # until a step applies it
         self._arrivals: Counter[Entry] = Counter()  # in this pass
         self._most_arrivals: dict[Entry, int] = {}  # in any pass so far
@@ -42,15 +45,20 @@ class Rounds:
         _owners[id(entry.param)] = self
         self._hooks += _backward.watch(entry.param, self._arrived, self._arriving)
 
-    def synchronize(self) -> None:
+    def synchronize(self, stepping: bool = False) -> None:
         if self._lost:
             raise ConfigError(
                 f"a newer DistributedOptimizer has taken over {self._lost!r}; to go back to this "
                 "one, wrap it again"
             )
-        with self._lock:
-            if self._exchanged is None:
-                self._exchange()
+        if self._exchanged is None:
+            self._all.exchange(self.gradients.job, [self], False)
+            if stepping and self._behind:
+                self.gradients.warn_once(
+                    "this worker had too few backward passes, so it got the average only in "
+                    "step(). If gradients are clipped or changed before that, replicas drift "
+                    "apart: call optimizer.synchronize() first"
+                )
 
     def applied(self) -> None:
         """A step has used the gradients. Those that stay as they are need no further exchange."""
@@ -64,7 +72,8 @@ class Rounds:
     def discard(self) -> None:
         """The gradients are zeroed."""
         if self.gradients.round and self.gradients.round.under_way and self._active():
-            self._exchange()  # a pass broke off, and the other workers wait for the rest
+            # A pass broke off, and the other workers wait for the rest.
+            self._all.exchange(self.gradients.job, [self], False)
         done, self._exchanged, self._passes = self._exchanged, None, 0
         self.gradients.round = None
         self._arrivals.clear()
@@ -116,7 +125,7 @@ class Rounds:
                     f"step() or zero_grad() between. To accumulate, raise {option}, which gives "
                     f"this worker {self.passes_per_step}"
                 )
-            self._end.await_it(self._pass_ended)
+            self._all.in_pass(self.gradients.job)
             entry = self.gradients.entries[param]
             self._arrivals[entry] += 1
             if self._passes + 1 >= self.passes_per_step and self._is_whole(entry):
@@ -131,14 +140,14 @@ class Rounds:
             return self.gradients.spec_of(entry).mu is None
         return self._arrivals[entry] == self._most_arrivals[entry]
 
-    def _pass_ended(self) -> None:
-        with self._lock:
-            self._passes += 1
-            for entry, count in self._arrivals.items():
-                self._most_arrivals[entry] = max(count, self._most_arrivals.get(entry, 0))
-            self._arrivals.clear()
-            if self._passes >= self.passes_per_step:
-                self._exchange()
+    def end_pass(self) -> bool:
+        if not self._arrivals:
+            return False
+        self._passes += 1
+        for entry, count in self._arrivals.items():
+            self._most_arrivals[entry] = max(count, self._most_arrivals.get(entry, 0))
+        self._arrivals.clear()
+        return self._passes >= self.passes_per_step
 
     def _start(self, entry: Entry, passes: int) -> None:
         param = entry.param
@@ -157,7 +166,7 @@ class Rounds:
             return False
         return not applied or applied[1] != gradient._version or applied[0]() is not gradient
 
-    def _exchange(self) -> None:
+    def exchange(self, in_backward: bool) -> None:
         """Exchanges what has not left yet, and waits. A worker that lacks a gradient which another
         has sends zeros."""
         under_way, entries = self.gradients.begin().under_way, self.gradients.entries.values()
@@ -169,11 +178,13 @@ class Rounds:
         }
         own_passes = max(self._passes, self.passes_per_step if under_way else 0)
         most_passes = self.gradients.accumulation.most_passes(self.gradients.job.place)
-        present, late_anywhere, reached = self.gradients.anywhere(
+        present, late_anywhere, reached, (early,) = self.gradients.anywhere(
             (entry in under_way or self._is_fresh(entry) for entry in entries),
             (entry in late for entry in entries),
             (own_passes > count for count in range(most_passes)),
+            [in_backward],
         )
+        self._behind = early and not in_backward
         passes, rests = sum(reached), {}
         for entry, wanted, in_parts in zip(entries, present, late_anywhere, strict=True):
             if wanted and entry not in under_way:

@@ -22,9 +22,14 @@ class PeerLost(JobError):
 
 class Message(NamedTuple):
     peer: int  # a server's index, or a worker's rank
-    data: (
-        memoryview  # with none, a worker says that it will push no more, and a server that it heard
-    )
+    # With none, a worker says that it will push no more, and a server that it heard.
+    data: memoryview
+
+
+class Departure(NamedTuple):
+    """Where workers are servers too: this one has left, and nothing follows."""
+
+    worker: str
 
 
 class WorkerLink(Protocol):
@@ -41,7 +46,7 @@ class WorkerLink(Protocol):
 
     def send(self, server: int, data: Bytes) -> None: ...
 
-    def poll(self, seconds: float) -> list[Message | Placement]: ...
+    def poll(self, seconds: float) -> Sequence[Message | Placement | Departure]: ...
 
     def wake(self) -> None:
         """Makes the current or the next `poll` return."""

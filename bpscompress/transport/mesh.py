@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from .._errors import JobError
 from . import control
-from .link import WINDOW_BYTES, Bytes, Message, PeerLost
+from .link import WINDOW_BYTES, Bytes, Departure, Message, PeerLost
 from .local import End
 from .placement import Placement, PlacementRequest, Placer
 
@@ -83,7 +83,8 @@ class Mesh:
         return type(self._failures[0])(*self._failures[0].args)
 
     def leave(self) -> None:
-        """Returns when all have left, since they need this rank's share until then."""
+        """Returns once the others have its share of the results. The cycles end there, since no
+        further round could."""
         self._leaving = True
         self.hurry()
         self._thread.join()
@@ -96,8 +97,9 @@ class Mesh:
             while True:
                 if not self._under_way:
                     self._pause(time.monotonic() - active)
-                moved, all_left = self._cycle()
-                if all_left:
+                moved, gone = self._cycle()
+                if gone is not None:
+                    self.worker.inbox.put(Departure(gone))
                     return
                 active = time.monotonic() if moved else active
         except JobError as error:
@@ -120,9 +122,9 @@ class Mesh:
         self._news.clear()
         self._unsent = 0
 
-    def _cycle(self) -> tuple[bool, bool]:
-        """Returns whether any rank sent anything, and whether all have left."""
-        leaving = self._leaving
+    def _cycle(self) -> tuple[bool, str | None]:
+        """Returns whether any rank sent anything, and who has left, if this cycle is the last."""
+        leaving, working = self._leaving, self.server.working
         shares: list[list[Bytes]]
         if complaint := self._complaint:
             word = json.dumps([str(complaint), isinstance(complaint, PeerLost)]).encode()
@@ -130,15 +132,15 @@ class Mesh:
         else:
             shares = [self._take(outbox) for outbox in self._outboxes]
         backlog, sizes = any(self._outboxes), [sum(map(len, share)) for share in shares]
-        flags = any(sizes), backlog, complaint is not None, leaving
+        flags = any(sizes), backlog, complaint is not None, leaving, working
         rows = np.array([[size, *flags] for size in sizes], np.int64)
-        due, sending, backlogs, failing, left = self._group.exchange_sizes(rows).T.tolist()
+        due, sending, backlogs, failing, left, at_work = self._group.exchange_sizes(rows).T.tolist()
         if any(sending):
             pieces = [np.frombuffer(piece, np.uint8) for share in shares for piece in share]
             data = np.concatenate([np.empty(0, np.uint8), *pieces])
             self._under_way.append((self._group.start_exchange(data, sizes, due), due))
         # With more to come, the next cycle is made ready while this one's bytes are on the wire.
-        ahead = any(sending) and any(backlogs) and not any(failing) and not all(left)
+        ahead = any(sending) and any(backlogs) and not any(failing)
         while len(self._under_way) > ahead:
             finish, due = self._under_way.popleft()
             received = finish().data
@@ -146,7 +148,9 @@ class Mesh:
                 for kind, body in _frames(received[:size]):
                     self._deliver(rank, kind, body)
                 received = received[size:]
-        return any(sending), all(left)
+        # A rank leaves with all its results, so servers at rest have given out the others' too.
+        last = any(left) and not any(sending) and not any(at_work)
+        return any(sending), self.labels[left.index(1)] if last else None
 
     def _take(self, outbox: deque[tuple[int, Bytes]]) -> list[Bytes]:
         pieces: list[Bytes] = []
@@ -203,7 +207,7 @@ class _MeshEnd(End[Item]):
         return self._mesh.fail(reason, lost)
 
 
-class MeshWorkerLink(_MeshEnd[Message | Placement]):
+class MeshWorkerLink(_MeshEnd[Message | Placement | Departure]):
     def __init__(self, mesh: Mesh, failures: list[JobError]) -> None:
         super().__init__(mesh, failures)
         self.busy = False

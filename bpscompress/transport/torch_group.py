@@ -112,7 +112,7 @@ class Group:
         self._nccl = None
         # NCCL needs a GPU for each rank.
         if self.size > 1 and all(gpus >= hosts.count(host) for host, _, _, gpus in members):
-            self._stream = torch.cuda.Stream(self.place.local_rank)
+            self._stream = torch.cuda.Stream(torch.cuda.current_device() or self.place.local_rank)
             self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", self._store), *arguments)
 
     def _meet(self, store: Any) -> str:

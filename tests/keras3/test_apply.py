@@ -43,9 +43,12 @@ def test_a_registered_optimizer_and_one_from_a_config_keep_their_kind(workers):
     def work(k):
         @k.keras.saving.register_keras_serializable("tests")
         class Own(k.keras.optimizers.SGD):
-            pass
+            def __init__(self, *arguments, **options):
+                super().__init__(*arguments, **options)
+                self.count = self.add_variable((), "ones", name="count")
 
-        wrapper = k.bps.DistributedOptimizer(Own(1.0))
+        wrapper = k.bps.DistributedOptimizer(original := Own(1.0))
+        assert wrapper.variables[2] is wrapper.count is not original.count
         assert type(k.keras.optimizers.deserialize(k.keras.optimizers.serialize(wrapper))) is Own
         again, variables = type(wrapper).from_config(wrapper.get_config()), k.zeros(())
         k.apply(again, [k.bps.rank()], variables)()
@@ -216,6 +219,7 @@ def test_wrong_arguments_say_what_to_do(workers):
         wrap, schedules = k.bps.DistributedOptimizer, k.keras.optimizers.schedules
         decaying = wrap(k.keras.optimizers.SGD(schedules.CosineDecay(0.1, 9)))
         warm_up = [k.bps.callbacks.LearningRateWarmupCallback()]
+        parts = k.keras.optimizers.MultiOptimizer(k.keras.optimizers.OptimizerMap(wrap("sgd")))
         cases = {
             "use op=Average": lambda: wrap("sgd", op=k.bps.Adasum),
             "needs op=Average": lambda: wrap("sgd", op=k.bps.Sum, global_batch_count_per_step=2),
@@ -227,6 +231,7 @@ def test_wrong_arguments_say_what_to_do(workers):
             "sgdd": lambda: wrap("sgdd"),
             "Keras 3": lambda: wrap(object()),
             "only once": lambda: wrap(k.keras.optimizers.LossScaleOptimizer(wrap("sgd"))),
+            "MultiOptimizer itself": k.apply(k.keras.optimizers.LossScaleOptimizer(parts), [], []),
             "call apply": lambda: wrap("sgd").stateless_apply([], [], []),
             "twice": k.apply(wrap("sgd"), [1, 1], k.zeros(()) * 2),
             "give it a number": lambda: k.fit(k.mlp(), decaying, k.share(1), callbacks=warm_up),

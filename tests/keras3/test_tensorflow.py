@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -158,3 +159,79 @@ def test_the_tapes_example_learns(jobs, on_tensorflow):
     done = jobs.call([BPSCOMPRESS, "run", "-n", "2", "--", *example], KERAS_BACKEND="tensorflow")
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"test accuracy ([\d.]+)%", done.stdout)[1]) > 85
+
+
+def test_calls_in_nested_functions_keep_their_order(on_tensorflow):
+    def work(k):
+        tf = k.tf
+
+        def averaging(value, pause):
+            variable = tf.Variable(value)
+
+            def later():
+                tf.numpy_function(time.sleep, [variable * 0 + pause], [])
+                return k.hvd.allreduce(variable + 0)
+
+            return tf.function(later)
+
+        first, second = averaging(1.0, 0.2 * k.bps.rank()), averaging(9.0, 0.1)
+        return [float(each) for each in tf.function(lambda: (first(), second()))()]
+
+    assert on_tensorflow.run(work) == [[1, 9]] * 2
+
+
+@in_graph_too
+def test_an_outer_tape_sees_through_the_exchange(on_tensorflow, graph):
+    def work(k):
+        v = k.tf.Variable(2.0)
+
+        def second_derivative():
+            with k.tf.GradientTape() as outer:
+                with k.hvd.DistributedGradientTape(k.tf.GradientTape()) as inner:
+                    y = v**3
+                z = inner.gradient(y, v) + v
+            return outer.gradient(z, v)
+
+        return float((k.tf.function(second_derivative) if graph else second_derivative)())
+
+    assert on_tensorflow.run(work) == [13, 13]
+
+
+def test_the_broadcast_reaches_nested_layers_and_optimizers_that_only_the_root_has_built(
+    on_tensorflow,
+):
+    def work(k):
+        class Block(k.keras.Layer):
+            def __init__(self):
+                super().__init__()
+                self.inner = k.keras.layers.Dense(10)
+
+            def build(self, shape):
+                pass
+
+            def compute_output_shape(self, shape):
+                return shape[0], 10
+
+            def call(self, x):
+                return self.inner(x)
+
+        model = k.keras.Sequential([*k.mlp(k.bps.rank()).layers, Block()])
+        model.build((None, 64))
+        model.second = k.keras.optimizers.Adam()
+        if k.bps.rank() == 0:
+            model.second.apply([k.tf.ones(24)], [model.layers[0].bias])
+        callbacks = [k.bps.callbacks.BroadcastGlobalVariablesCallback(0)]
+        weights = k.fit(model, k.bps.DistributedOptimizer("sgd"), k.share(2), callbacks=callbacks)
+        return weights.tobytes(), float(model.second.variables[2][0])
+
+    assert [moment for _, moment in set(on_tensorflow.run(work))] == [pytest.approx(0.1)]
+
+
+def test_the_warm_up_ends_at_the_full_rate_with_several_steps_to_an_execution(on_tensorflow):
+    def work(k):
+        model, optimizer = k.mlp(), k.bps.DistributedOptimizer(k.keras.optimizers.SGD(0.5))
+        model.compile(optimizer, k.LOSS, steps_per_execution=4)
+        k.fit(model, None, k.share(8), callbacks=[k.bps.callbacks.LearningRateWarmupCallback(1)])
+        return float(optimizer.learning_rate)
+
+    assert on_tensorflow.run(work) == [0.5, 0.5]

@@ -13,7 +13,7 @@ import pytest
 
 import bpscompress as bps
 from bpscompress.cli.bench.network import network
-from jobs import BIN, BPSCOMPRESS, ROOT, assert_all_fail, free_port, needs_namespaces
+from jobs import BIN, BPSCOMPRESS, ROOT, assert_all_fail, free_port, needs_namespaces, wait_until
 from ranks import variables_for
 from reference import CODECS, STATEFUL, gradient
 from rounds import SIZE, SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
@@ -60,6 +60,21 @@ def test_ranks_that_disagree_all_hear_both_sides(two):
 
     for text in two.run(work, 3):
         assert re.search(r"disagree on 'w'.*\(5,\).*\(6,\)", text, re.DOTALL), text
+
+
+def test_a_rank_that_leaves_waits_for_nobody_and_the_others_keep_their_results(two, tmp_path):
+    def work():
+        handles = [bps.push_pull_async(np.ones(2_000_000, "f4"), str(i), False) for i in range(5)]
+        if bps.rank() == 1:
+            bps.shutdown()
+            (tmp_path / "left").touch()
+        wait_until((tmp_path / "left").exists, 30)
+        if bps.rank() == 2:
+            with pytest.raises(bps.JobError, match=r"worker 1 .* left while 'late' was waiting"):
+                bps.push_pull(np.ones(1), "late")
+        return [float(handle.wait().min()) for handle in handles]
+
+    assert two.run(work, 3) == [[3] * 5] * 3
 
 
 def test_a_rank_that_holds_the_gil_is_waited_for(two):
@@ -159,6 +174,10 @@ def test_with_servers_bytepss_ddp_and_the_optimizer_give_the_same_bits_as_withou
         model = front.parallel.DistributedDataParallel(net, **options)
         hooked = n.train(model, n.sgd(net), 4).tobytes()
         torch.distributed.barrier()
+        torch.distributed.all_reduce(
+            most := torch.tensor(bps.rank()), torch.distributed.ReduceOp.MAX
+        )
+        assert most == 1
         wrapped = n.distributed("optimizer", net := n.mlp(bps.rank()), n.sgd(net), n.TOPK)
         return hooked, n.train(*wrapped, 4).tobytes()
 

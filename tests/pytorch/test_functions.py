@@ -143,3 +143,18 @@ def test_the_hook_refuses_what_it_cannot_serve(two):
 def test_wrong_calls_are_refused(alone, call, text):
     with pytest.raises(bps.ConfigError, match=text):
         call()
+
+
+def test_the_hook_with_momentum_in_front_refuses_to_accumulate_onto_a_result(two):
+    def work():
+        model, optimizer = n.distributed(
+            "hook", net := n.mlp(), n.sgd(net, momentum=0.9), n.LOSSLESS
+        )
+        for _ in range(2):  # as when a scaler skips a step
+            optimizer.zero_grad(set_to_none=False)
+            n.loss_of(model, *n.share(0)).backward()
+        with pytest.raises(bps.ConfigError, match=r"no_sync\(\)"):
+            n.loss_of(model, *n.share(1)).backward()
+        return bps.stats().tensors["0/2.bias"].raw_bytes
+
+    assert two.run(work) == [2 * 40] * 2

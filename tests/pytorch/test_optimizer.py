@@ -337,3 +337,78 @@ def test_a_cycling_momentum_cannot_be_taken_over(alone):
 def test_wrong_arguments_say_what_to_do(alone, options, text):
     with pytest.raises(bps.ConfigError, match=text):
         bps.DistributedOptimizer(n.sgd(net := n.mlp()), **options(net))
+
+
+def test_workers_may_reach_other_optimizers_in_any_order(two):
+    def train(wrap, ranks):
+        torch.manual_seed(0)
+        layers = [nn.Linear(64, 64) for _ in range(4)]
+        optimizers = [wrap(n.sgd(layer)) for layer in layers]
+        for step in range(3):
+            for rank in ranks:
+                path = [layers[rank], layers[1 - rank], layers[2 + rank]]
+                (n.loss_of(nn.Sequential(*path), *n.batch(step, rank, 2)) / len(ranks)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        return n.weights(nn.Sequential(*layers))
+
+    replicas = two.run(lambda: train(bps.DistributedOptimizer, [bps.rank()]))
+    n.assert_replicas_match(replicas, train(lambda optimizer: optimizer, [0, 1]))
+
+
+def test_after_too_few_passes_a_scaler_still_skips_on_all_workers(two):
+    def work():
+        net, scaler = n.mlp(), torch.amp.GradScaler("cpu")
+        options = {"backward_passes_per_step": 2, "grad_scaler": scaler}
+        optimizer = bps.DistributedOptimizer(n.sgd(net), **options)
+        for step in range(3):
+            optimizer.zero_grad()
+            factor = torch.inf if (step, bps.rank()) == (1, 0) else 1
+            scaler.scale(factor * n.loss_of(net, *n.share(step))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return n.weights(net), copy.deepcopy(scaler).get_scale()
+
+    replicas, scales = zip(*two.run(work), strict=True)
+    n.assert_replicas_match(replicas, n.train(net := n.mlp(), n.sgd(net), [0, 2], n.batch))
+    assert scales == (2**15, 2**15)
+
+
+def test_a_worker_that_gets_the_average_only_in_step_is_warned(two):
+    def work():
+        optimizer = bps.DistributedOptimizer(n.sgd(net := n.mlp()))
+        if bps.rank() == 0:
+            n.loss_of(net, *n.batch(0)).backward()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            optimizer.step()
+        return ["synchronize() first" in str(each.message) for each in caught]
+
+    assert two.run(work) == [[], [True]]
+
+
+def test_state_that_is_broadcast_to_the_original_suits_a_fused_wrapper_and_its_schedule(two):
+    def work():
+        torch.manual_seed(0)
+        net = nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)
+        original = n.sgd(net, momentum=0.9, fused=True)
+        schedule = torch.optim.lr_scheduler.StepLR(original, 1, 0.5)
+        if bps.rank() == 0:
+            original.state[net.weight]["momentum_buffer"] = torch.randn_like(net.weight)
+            original.state[net.bias]["momentum_buffer"] = torch.randn_like(net.bias)
+        optimizer = bps.DistributedOptimizer(original)
+        bps.broadcast_optimizer_state(original)
+        for _ in range(3):
+            optimizer.zero_grad()
+            net(torch.randn(1, 4, 5, 5)).sum().backward()
+            optimizer.step()
+            schedule.step()
+        return n.weights(net).tobytes(), optimizer.param_groups[0]["lr"]
+
+    assert [rate for _, rate in set(two.run(work))] == [0.0125]
+
+
+def test_a_lazy_module_needs_a_forward_pass_first(alone):
+    with pytest.raises(bps.ConfigError, match="one forward pass first"):
+        bps.DistributedOptimizer(n.sgd(nn.LazyLinear(2)))
