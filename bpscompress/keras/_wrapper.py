@@ -168,8 +168,8 @@ def _adapt_keras() -> None:
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> None:
         if any(map(wrapper_in, getattr(self.inner_optimizer, "optimizers", ()))):
             raise ConfigError(
-                "under loss scaling, a MultiOptimizer's parts would skip steps on one worker alone; "
-                "wrap the MultiOptimizer itself"
+                "under loss scaling, a MultiOptimizer's parts would skip steps on one worker "
+                "alone; wrap the MultiOptimizer itself"
             )
         chosen = exchanging if isinstance(self.inner_optimizer, _Wrapper) else plain
         chosen(self, grads, trainable_variables)

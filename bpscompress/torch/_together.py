@@ -1,5 +1,5 @@
-"""Several optimizers in one job. A backward pass may reach other ones on each worker, and in another
-order, so the workers agree on which exchange before any of them waits."""
+"""Several optimizers in one job. A backward pass may reach other ones on each worker, and in
+another order, so the workers agree on which exchange before any of them waits."""
 
 from typing import Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary

@@ -169,7 +169,7 @@ def test_calls_in_nested_functions_keep_their_order(on_tensorflow):
             variable = tf.Variable(value)
 
             def later():
-                tf.numpy_function(time.sleep, [variable * 0 + pause], [])
+                tf.numpy_function(lambda x: time.sleep(float(x)), [variable * 0 + pause], [])
                 return k.hvd.allreduce(variable + 0)
 
             return tf.function(later)

@@ -65,11 +65,11 @@ def test_ranks_that_disagree_all_hear_both_sides(two):
 def test_a_rank_that_leaves_waits_for_nobody_and_the_others_keep_their_results(two, tmp_path):
     def work():
         handles = [bps.push_pull_async(np.ones(2_000_000, "f4"), str(i), False) for i in range(5)]
-        if bps.rank() == 1:
+        if (rank := bps.rank()) == 1:
             bps.shutdown()
             (tmp_path / "left").touch()
         wait_until((tmp_path / "left").exists, 30)
-        if bps.rank() == 2:
+        if rank == 2:
             with pytest.raises(bps.JobError, match=r"worker 1 .* left while 'late' was waiting"):
                 bps.push_pull(np.ones(1), "late")
         return [float(handle.wait().min()) for handle in handles]
