@@ -1,7 +1,5 @@
 """Small Gluon models and real data for the MXNet tests."""
 
-import functools
-
 import numpy as np
 
 import bpscompress.mxnet as bps
@@ -10,6 +8,8 @@ import bpscompress.mxnet as bps
 import mxnet as mx
 from mxnet.gluon import nn
 
+from digits import digits as as_arrays
+
 LOSS = mx.gluon.loss.SoftmaxCrossEntropyLoss()
 LOSSLESS = {"compressor": "topk", "k": "100%", "ef": "vanilla", "momentum": "nesterov"}
 ONEBIT = {"compressor": "onebit", "scaling": True, "ef": "vanilla"}
@@ -17,13 +17,9 @@ TOPK = {"compressor": "topk", "k": 0.01, "ef": "vanilla"}
 COMPRESS_ALL = {"BYTEPS_MIN_COMPRESS_BYTES": 0}
 
 
-@functools.cache
 def digits():
-    from sklearn.datasets import load_digits
-
-    x, y = load_digits(return_X_y=True)
-    order = np.random.default_rng(0).permutation(len(x))
-    return (x[order] / 16).astype("f4"), y[order].astype("f4")
+    x, y = as_arrays()
+    return x, y.astype("f4")
 
 
 def batch(step, rank=0, workers=1, size=32):

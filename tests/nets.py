@@ -1,13 +1,12 @@
 """Small PyTorch models and real data for the tests, and the two ways to distribute them."""
 
-import functools
-
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import bpscompress.torch as bps
+from digits import digits as as_arrays
 
 LOSSLESS = {"compressor": "topk", "k": "100%", "ef": "vanilla", "momentum": "nesterov"}
 ONEBIT = {"compressor": "onebit", "scaling": True, "ef": "vanilla"}
@@ -15,13 +14,8 @@ TOPK = {"compressor": "topk", "k": 0.05, "ef": "vanilla"}
 WAYS = ["optimizer", "hook"]
 
 
-@functools.cache
 def digits():
-    from sklearn.datasets import load_digits
-
-    x, y = load_digits(return_X_y=True)
-    order = np.random.default_rng(0).permutation(len(x))
-    return torch.from_numpy((x[order] / 16).astype("f4")), torch.from_numpy(y[order])
+    return [*map(torch.from_numpy, as_arrays())]
 
 
 def batch(step, rank=0, workers=1, size=24):

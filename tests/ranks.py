@@ -2,13 +2,15 @@
 function runs in a job of its own."""
 
 import importlib
+import io
 import os
 import pickle
+import runpy
 import subprocess
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 
 import cloudpickle
 
@@ -58,6 +60,14 @@ class Ranks:
         while self._processes:
             with self._processes.pop() as process:
                 process.kill()
+
+
+def output_of(example, *arguments):
+    """Runs one of the examples in this worker."""
+    path, sys.argv[1:] = str(TESTS.parent / "examples" / example), map(str, arguments)
+    with redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(path, run_name="__main__")
+    return output.getvalue()
 
 
 def serve():

@@ -148,3 +148,14 @@ def test_a_worker_that_hosts_the_server_may_hold_the_gil_too(cluster):
         for rank in (0, 1)
     ]
     assert [role.wait(60) for role in roles] == [0, 0]
+
+
+def test_a_large_exchange_may_begin_as_the_script_ends(jobs):
+    """pyzmq has an exit handler of its own, after which it sends nothing without a copy."""
+
+    def work():
+        bps.push_pull(np.ones(200_000), "w")
+        for _ in range(20):
+            bps.push_pull_async(np.ones(200_000), "w")
+
+    assert jobs.launch(work).returncode == 0

@@ -5,13 +5,14 @@ import hashlib
 import math
 import os
 import resource
+import sys
 from contextlib import suppress
 from threading import Lock
 from typing import Any
 
 import zmq
+import zmq.utils.garbage  # now, or its exit handler would run before ours, and end large sends
 from zmq.utils import z85
-from zmq.utils.monitor import recv_monitor_message
 
 from .. import _limits
 from .._errors import ConfigError
@@ -95,7 +96,8 @@ def kept(frame: zmq.Frame) -> memoryview:
 def events(monitor: Socket) -> list[int]:
     seen = []
     while monitor.poll(0):
-        seen.append(int(recv_monitor_message(monitor)["event"]))
+        # pyzmq's own reader would have every process import asyncio.
+        seen.append(int.from_bytes(monitor.recv_multipart()[0][:2], sys.byteorder))
     return seen
 
 

@@ -1,24 +1,30 @@
 """`advise`. How close it comes to real times is for benchmarks/advice.py to say."""
 
 import ast
+import functools
+import json
 import re
 
 import numpy as np
 import pytest
 
 import bpscompress as bps
+from bpscompress.cli.bench import advise
 from bpscompress.cli.bench.choice import Advisor
 from bpscompress.cli.bench.prediction import Cuts, Setup, Traffic, predict
 from bpscompress.cli.bench.presets import PRESETS, as_params
 from bpscompress.cli.bench.shapes import read_model
 from bpscompress.cli.bench.speeds import KernelSpeeds, Overhead, Transport
+from bpscompress.cli.main import main
 from bpscompress.compression.parse import parse_spec
 from commands import model, refusal, results
 from reference import gradient
 
+pytestmark = pytest.mark.xdist_group("advise")
 RESNET, USUAL = read_model("resnet50"), Cuts(4_096_000, 65536)
 FREE = KernelSpeeds(0, 0, 0, 1), Transport(Overhead(0, 0, 0), Overhead(0, 0, 0), 0, 2, 2)
 ONE_PASS = 102_228_128 * 8 / (1e9 * 1448 / 1514)  # ResNet-50 through a gigabit link
+MEASURED_ONCE = functools.cache(advise.measure_transport)
 MODEL = {"hidden": [2000, 1000], "output": [1000, 1000], "bias": [1000]}
 
 
@@ -26,9 +32,19 @@ def spec_of(preset):
     return parse_spec("", PRESETS[preset])
 
 
-def advice(jobs, words, shapes=MODEL):
-    source = [] if "--model" in words else ["--model", model(jobs, shapes)]
-    return results(jobs, "advise", "-n", "2", *source, *words.split())
+@pytest.fixture
+def advice(jobs, monkeypatch, capsys):
+    """In this process, so that one real measurement of the transport serves several tests."""
+    monkeypatch.setattr(advise, "measure_transport", MEASURED_ONCE)
+    monkeypatch.chdir(jobs.cwd)
+
+    def run(words, shapes=MODEL):
+        source = [] if "--model" in words else ["--model", model(jobs, shapes)]
+        assert main(["advise", "-n", "2", *source, *words.split(), "--json"]) == 0
+        output, jobs.shown = capsys.readouterr()
+        return json.loads(output)
+
+    return run
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -73,7 +89,8 @@ def test_more_workers_need_more_servers_and_finer_partitions():
 
 
 def test_on_a_slow_link_sgd_gets_a_harsh_codec_in_settings_that_can_be_pasted(jobs, alone):
-    found = advice(jobs, "--link 10mbit --compute 10ms --optimizer SGD")
+    words = ["--link=10mbit", "--compute=10ms", "--optimizer=SGD", "--model", model(jobs, MODEL)]
+    found = results(jobs, "advise", "-n", "2", *words)
     assert found["recommended"] == "topk-1%"
     pasted = ast.literal_eval(re.search(r"compression_params=(.*)", jobs.shown)[1])
     assert pasted == found["compression_params"]
@@ -82,8 +99,8 @@ def test_on_a_slow_link_sgd_gets_a_harsh_codec_in_settings_that_can_be_pasted(jo
     assert bps.stats().tensors["w"].compression == "topk k=1% ef=vanilla momentum=nesterov mu=0.9"
 
 
-def test_adam_gets_quantize_and_no_momentum(jobs):
-    found = advice(jobs, "--link 10mbit --compute 10ms --optimizer adam --codec onebit")
+def test_adam_gets_quantize_and_no_momentum(jobs, advice):
+    found = advice("--link 10mbit --compute 10ms --optimizer adam --codec onebit")
     assert found["predictions"][1]["objection"] == "only for SGD"
     assert found["compression_params"] == {"compressor": "quantize", "bits": 4, "ef": "vanilla"}
 
@@ -92,25 +109,25 @@ def test_adam_gets_quantize_and_no_momentum(jobs):
     ("words", "shapes"),
     [("--link 100gbit --compute 60s", MODEL), ("--link 1mbit --compute 0", {"bias": [10]})],
 )
-def test_it_says_when_not_to_compress(jobs, words, shapes):
-    found = advice(jobs, f"{words} --optimizer sgd --codec onebit --codec quantize-4", shapes)
+def test_it_says_when_not_to_compress(jobs, advice, words, shapes):
+    found = advice(f"{words} --optimizer sgd --codec onebit --codec quantize-4", shapes)
     assert (found["recommended"], found["compression_params"]) == ("none", None)
     assert "do not compress" in jobs.shown
 
 
-def test_each_worker_count_gets_its_own_advice_and_none_gets_servers_too(jobs):
+def test_each_worker_count_gets_its_own_advice_and_none_gets_servers_too(jobs, advice):
     words = "-n 512 --model resnet50 --link 1gbit --compute 200ms --optimizer sgd --codec onebit"
-    few, many = advice(jobs, words)["scaling"]
+    few, many = advice(words)["scaling"]
     assert (few["workers"], many["workers"], many["codec"]) == (2, 512, "onebit")
     assert (few["uncompressed_servers"], many["uncompressed_servers"]) == (2, 512)
     assert "nobody to exchange with" in refusal(jobs, "advise", *words.split(), "-n", "1")
 
 
-def test_rows_that_no_batch_touched_rule_out_onebit(jobs):
+def test_rows_that_no_batch_touched_rule_out_onebit(jobs, advice):
     table = np.zeros((5000, 64), "f4")
     table[::50] = 1
     np.savez(jobs.cwd / "g.npz", table=table, dense=gradient(64_000, 0).reshape(1000, 64))
     words = "--link 10mbit --compute 1s --optimizer sgd --codec onebit --codec topk-1%"
-    found = advice(jobs, f"--model g.npz {words}")
+    found = advice(f"--model g.npz {words}")
     assert (found["embeddings"], found["recommended"]) == (["table"], "topk-1%")
     assert "One bit cannot say zero" in jobs.shown

@@ -1,6 +1,5 @@
 """Small Keras models and real data, for the workers."""
 
-import functools
 import warnings
 from contextlib import contextmanager
 
@@ -8,6 +7,7 @@ import keras
 import numpy as np
 
 import bpscompress.keras as bps
+from digits import digits
 
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
@@ -22,15 +22,6 @@ if np.__version__ < "2":
     keras.Variable.__array__ = lambda self, dtype=None: _as_array(self, dtype, copy=True)
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-
-
-@functools.cache
-def digits():
-    from sklearn.datasets import load_digits
-
-    x, y = load_digits(return_X_y=True)
-    order = np.random.default_rng(0).permutation(len(x))
-    return (x[order] / 16).astype("f4"), y[order]
 
 
 def batches(steps, parts=1, own=None, size=8):

@@ -1,14 +1,13 @@
 """What only TensorFlow has: the tape, graphs, `IndexedSlices` and XLA."""
 
 import re
-import sys
 import time
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jobs import BPSCOMPRESS, ROOT
+from ranks import output_of
 from reference import CODECS, Exchange, gradient
 
 pytestmark = pytest.mark.xdist_group("keras")
@@ -154,11 +153,9 @@ def test_what_cannot_work_fails_at_once_with_the_setting_to_change(on_tensorflow
     assert on_tensorflow.alone(work)
 
 
-def test_the_tapes_example_learns(jobs, on_tensorflow):
-    example = [sys.executable, ROOT / "examples/tensorflow_tape.py"]
-    done = jobs.call([BPSCOMPRESS, "run", "-n", "2", "--", *example], KERAS_BACKEND="tensorflow")
-    assert done.returncode == 0, done.stderr
-    assert float(re.search(r"test accuracy ([\d.]+)%", done.stdout)[1]) > 85
+def test_the_tapes_example_learns(on_tensorflow):
+    output, _ = on_tensorflow.run(lambda _: output_of("tensorflow_tape.py"))
+    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) > 85
 
 
 def test_calls_in_nested_functions_keep_their_order(on_tensorflow):

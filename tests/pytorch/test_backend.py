@@ -14,7 +14,7 @@ import pytest
 import bpscompress as bps
 from bpscompress.cli.bench.network import network
 from jobs import BIN, BPSCOMPRESS, ROOT, assert_all_fail, free_port, needs_namespaces, wait_until
-from ranks import variables_for
+from ranks import output_of, variables_for
 from reference import CODECS, STATEFUL, gradient
 from rounds import SIZE, SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
 
@@ -148,17 +148,17 @@ def test_on_several_hosts_each_sends_at_most_twice_its_payloads(cluster):
     assert_all_codecs_follow_the_arithmetic(results)
 
 
-def test_torchrun_restarts_the_hooks_example_which_ends_with_the_same_bits(jobs):
-    def weights(*launcher, folder, options=()):
-        example = [sys.executable, ROOT / "examples/pytorch_ddp.py", "--folder", folder, *options]
-        done = jobs.call([*launcher, *example, "--epochs", "4"], **ON_LOOPBACK)
-        assert done.returncode == 0, done.stderr
-        assert float(re.findall(r"accuracy ([\d.]+)%", done.stdout)[-1]) > 85
-        assert ("going on from epoch 2" in done.stdout) == bool(options)
-        return re.search(r"weights (\w+)", done.stdout)[1]
-
-    restarted = weights(*torchrun(2, "--max-restarts=1"), folder="a", options=["--crash-at", "3"])
-    assert restarted == weights(*torchrun(2), folder="b")
+def test_torchrun_restarts_the_hooks_example_which_ends_with_the_same_bits(jobs, two):
+    example = [sys.executable, ROOT / "examples/pytorch_ddp.py", "--epochs=4", "--crash-at=3"]
+    restarted = jobs.call([*torchrun(2, "--max-restarts=1"), *example], **ON_LOOPBACK)
+    assert restarted.returncode == 0, restarted.stderr
+    assert "going on from epoch 2" in restarted.stdout
+    calm, _ = two.run(
+        partial(output_of, "pytorch_ddp.py", "--epochs=4", "--folder", jobs.folder / "calm"),
+        BYTEPS_MIN_COMPRESS_BYTES="",
+    )
+    assert float(re.findall(r"accuracy ([\d.]+)%", calm)[-1]) > 85
+    assert re.search(r"weights \w+", calm)[0] in restarted.stdout
 
 
 def test_with_servers_bytepss_ddp_and_the_optimizer_give_the_same_bits_as_without(jobs, two):
@@ -184,12 +184,10 @@ def test_with_servers_bytepss_ddp_and_the_optimizer_give_the_same_bits_as_withou
     assert len({*jobs.run(work, 2, 2, BYTEPS_MIN_COMPRESS_BYTES=0), *two.run(work)}) == 1
 
 
-def test_the_optimizers_example_learns(jobs):
-    example = [sys.executable, ROOT / "examples/pytorch_optimizer.py", "--epochs", "4"]
-    done = jobs.call([BPSCOMPRESS, "run", "-n", "2", "--", *example])
-    assert done.returncode == 0, done.stderr
-    assert float(re.findall(r"accuracy ([\d.]+)%", done.stdout)[-1]) > 85
-    assert float(re.search(r"([\d.]+) times fewer bytes", done.stdout)[1]) > 15
+def test_the_optimizers_example_learns(two):
+    output, _ = two.run(partial(output_of, "pytorch_optimizer.py"), BYTEPS_MIN_COMPRESS_BYTES="")
+    assert float(re.findall(r"accuracy ([\d.]+)%", output)[-1]) > 85
+    assert float(re.search(r"([\d.]+) times fewer bytes", output)[1]) > 15
 
 
 def test_doctor_reads_torchruns_variables_and_servers_are_refused_without_theirs(jobs):

@@ -11,6 +11,8 @@ import nets as n
 
 TYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.int8]
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def test_reductions_change_their_argument_only_where_their_name_says_so(two):
     def work():

@@ -15,6 +15,8 @@ import bpscompress.torch as bps
 import nets as n
 from nets import LOSSLESS, ONEBIT, TOPK, assert_replicas_match
 
+pytestmark = pytest.mark.xdist_group("torch")
+
 
 def wrapped(net, optimizer=None, **options):
     return bps.DistributedOptimizer(optimizer or n.sgd(net), net.named_parameters(), **options)
