@@ -14,8 +14,10 @@ export PATH=$PWD/.venv-gpu/bin:$PATH
 site='import site; print(*site.getsitepackages(), sep="\n")'
 "$python" -c "$site; print(site.getusersitepackages())" >"$(python -c "$site" | head -1)/outer.pth"
 
-BPSCOMPRESS_CUDA=1 BPSCOMPRESS_CUDA_ARCHS=$(own_architectures) pip install --quiet --editable ".[test]"
-python -c 'import ternary' 2>/dev/null || pip install --quiet --no-deps --editable examples/own_codec
+BPSCOMPRESS_CUDA=1 BPSCOMPRESS_CUDA_ARCHS=$(own_architectures) \
+  python -m pip install --quiet --editable ".[test]"
+python -c 'import ternary' 2>/dev/null ||
+  python -m pip install --quiet --no-deps --editable examples/own_codec
 # Without this the tests would only skip.
 python -c 'import sys; from bpscompress.compression import cuda; sys.exit(cuda.why_off(0))'
 

@@ -28,6 +28,7 @@ needs_a_device = [
     pytest.mark.cuda,
     pytest.mark.skipif(not DEVICES, reason="there is no GPU; test_cuda_build.py emulates one"),
 ]
+needs_a_real_device = pytest.mark.skipif(EMULATED, reason="there is no real GPU")
 needs_two_devices = pytest.mark.skipif(DEVICES < 2, reason="there is no second GPU")
 needs_the_emulated_device = pytest.mark.skipif(
     not EMULATED, reason="only the emulated device counts calls and fails on demand"

@@ -62,7 +62,7 @@ def train(net, optimizer, steps, data=share, after=lambda: None):
 
 
 def weights(net):
-    return np.concatenate([p.detach().float().numpy().ravel() for p in net.parameters()])
+    return np.concatenate([p.detach().float().cpu().numpy().ravel() for p in net.parameters()])
 
 
 def accuracy(net):

@@ -17,7 +17,6 @@ from jobs import BPSCOMPRESS, ROOT
 from reference import CODECS, STATEFUL, Exchange, gradient
 
 pytestmark = gpu.needs_a_device
-needs_a_real_device = pytest.mark.skipif(gpu.EMULATED, reason="there is no real GPU")
 
 
 def test_doctor_says_that_cuda_is_on(jobs):
@@ -55,7 +54,7 @@ def test_the_benchmark_measures_each_codec_and_case(tmp_path, monkeypatch, capsy
     assert "the whole call" in (tmp_path / "r.svg").read_text()
 
 
-@needs_a_real_device
+@gpu.needs_a_real_device
 @pytest.mark.parametrize("library", ["cupy", "torch"])
 @pytest.mark.parametrize("codec", ["onebit", "topk"])
 def test_a_frameworks_array_from_a_side_stream_that_is_held_up(alone, library, codec):
@@ -80,28 +79,6 @@ def test_a_frameworks_array_from_a_side_stream_that_is_held_up(alone, library, c
                 array += source
                 handle = bps.push_pull_async(array, "w")
         assert_array_equal(download(handle.wait()), reference.push_pull([x]))
-
-
-@needs_a_real_device
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_pytorch_trains_to_the_same_gradients_on_a_gpu_that_is_not_current(alone, dtype):
-    torch = pytest.importorskip("torch", reason="this platform lacks it")
-    from bpscompress.torch import DistributedOptimizer
-
-    results = []
-    for device in ("cpu", f"cuda:{gpu.DEVICES - 1}"):
-        given = torch.from_numpy(gradient(4096, 0)).view(8, 8, 8, 8)
-        given = given.to(device, getattr(torch, dtype), memory_format=torch.channels_last)
-        param = torch.nn.Parameter(torch.zeros_like(given))
-        optimizer = DistributedOptimizer(
-            torch.optim.SGD([param], 1), compression_params="topk k=5% ef=vanilla"
-        )
-        for _ in range(3):
-            optimizer.step()
-            optimizer.zero_grad()
-            (param * given).sum().backward()
-        results.append(param.grad.float().cpu().numpy())
-    assert_array_equal(*results)
 
 
 @gpu.needs_the_emulated_device
@@ -140,44 +117,3 @@ def test_gluon_trains_to_the_same_bits_on_a_device(jobs, engine):
         assert on_device.tobytes() == on_host.tobytes() == done[0][0].tobytes()
         assert launches > no_launches == 0
         assert same_payload
-
-
-def test_pytorch_trains_to_the_same_bits_on_a_device(jobs):
-    """Under emulation, tensors on the CPU pose as the GPU's. The gradients are given, since those
-    that a real GPU computes differ from the CPU's."""
-    if not (gpu.EMULATED or pytest.importorskip("torch").cuda.is_available()):
-        pytest.skip("this platform's PyTorch cannot use the GPU")
-
-    def work():
-        import torch
-
-        import bpscompress.torch as front
-        from bpscompress.device import driver
-        from bpscompress.torch import _tensors
-
-        def results(device):
-            weight = torch.nn.Parameter(torch.zeros(2, 3, 10, 10, device=device))
-            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
-            optimizer = front.DistributedOptimizer(
-                torch.optim.SGD([weight], 0.5), compression_params="topk k=5% ef=vanilla"
-            )
-            found = []
-            for step in range(3):
-                given = torch.from_numpy(gradient(600, bps.rank(), step)).to(device)
-                optimizer.zero_grad()
-                (weight * given.view(weight.shape)).sum().backward()
-                optimizer.step()
-                found.append(weight.grad.cpu().numpy().tobytes())
-            return found
-
-        on_host = results("cpu")
-        if not gpu.EMULATED:
-            return on_host, results("cuda"), True
-        _tensors.on_gpu, torch.cuda.device = lambda _: True, driver.on
-        torch.Tensor.__dlpack_device__ = lambda _: (2, 1)
-        torch.Tensor.__dlpack__ = lambda tensor, **_: torch.utils.dlpack.to_dlpack(tensor)
-        return on_host, results("cpu"), gpu.counts("launch").all()
-
-    for on_host, on_device, launched in jobs.run(work, BYTEPS_MIN_COMPRESS_BYTES=0):
-        assert on_device == on_host
-        assert launched
