@@ -21,6 +21,12 @@ BPS_INLINE Words choose(Ints condition, Words yes, Words no) {
   return (Words)_mm256_blendv_ps((__m256)no, (__m256)yes, (__m256)condition);
 }
 
+// Lane 0 goes by the bit `first`, and the others by those above it.
+BPS_INLINE Floats negated_where(uint32_t bits, unsigned first, Floats x) {
+  const Words to_the_sign = Words{31, 30, 29, 28, 27, 26, 25, 24} - first;
+  return (Floats)((Words)x ^ ((Words{} + bits) << to_the_sign & ~kMagnitudeBits));
+}
+
 BPS_INLINE uint32_t lane_bits(Ints condition) { return _mm256_movemask_ps((__m256)condition); }
 BPS_INLINE int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 
@@ -93,6 +99,7 @@ BPS_INLINE void finish_writes() { _mm_sfence(); }
 #pragma GCC pop_options
 #endif
 
-const bps::Kernels bps::kAvx2{bps::avx2::encode, bps::avx2::decode, bps::avx2::materialize};
+const bps::Kernels bps::kAvx2{bps::avx2::encode, bps::avx2::decode, bps::avx2::materialize,
+                              bps::avx2::reduce_signs};
 
 #endif

@@ -49,8 +49,7 @@ BPS_INLINE Words lane_numbers() {
 
 // Onebit's value for x.
 BPS_INLINE Floats with_sign_of(Floats x, float magnitude) {
-  const Floats plus = Floats{} + magnitude;
-  return (Floats)choose(x < 0, (Words)-plus, (Words)plus);
+  return (Floats)((Words)(Floats{} + magnitude) ^ ((Words)(x < 0) & ~kMagnitudeBits));
 }
 
 // Rounds to nearest, ties to even, but never from a finite number to Inf.

@@ -70,7 +70,7 @@ size_t payload_size(const Format& format);
 bool encode(KernelSet set, const Format& format, const Input& input, uint32_t round,
             uint8_t* payload);
 
-// As `encode`, with the payloads' float32 sum, in their order, for the input's data.
+// As `encode`, with the payloads' float32 sum, in their order, for the input's data, which is null.
 // Takes no momentum, float64 or integers.
 bool reduce(KernelSet set, const Format& format, const Bytes* payloads, size_t count,
             const Input& input, uint32_t round, uint8_t* result);

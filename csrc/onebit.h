@@ -1,6 +1,7 @@
 // One sign bit for each element, and one magnitude for the partition or for each block.
 
-BPS_INLINE double take_run(const Source& source, size_t first, size_t length, uint8_t* signs) {
+template <class From>
+BPS_INLINE double take_run(const From& source, size_t first, size_t length, uint8_t* signs) {
   Sums sums;
   BPS_FOR_GROUPS(length, {
     const Group x = source.take(first + i, count);
@@ -13,7 +14,8 @@ BPS_INLINE double take_run(const Source& source, size_t first, size_t length, ui
 }
 
 // Writes the signs of elements [first, first + length), and returns their mean magnitude.
-BPS_INLINE double take_signs(const Source& source, size_t first, size_t length, uint8_t* signs) {
+template <class From>
+BPS_INLINE double take_signs(const From& source, size_t first, size_t length, uint8_t* signs) {
   if (length <= kRun) return take_run(source, first, length, signs) / double(length);
   Total total;
   for (size_t run = 0; run < length; run += kRun) {
@@ -22,28 +24,65 @@ BPS_INLINE double take_signs(const Source& source, size_t first, size_t length, 
   return total.value() / double(length);
 }
 
+BPS_INLINE Group with_signs(Floats magnitude, const uint8_t* signs, size_t count) {
+  uint32_t negative = 0;
+  std::memcpy(&negative, signs, (count + 7) / 8);
+  Group x;
+  BPS_EACH(v) x.at[v] = negated_where(negative, v * kLanes, magnitude);
+  return x;
+}
+
 template <class Sink>
 BPS_INLINE void put_signs(const Sink& sink, size_t first, size_t length, const uint8_t* signs,
                           float scale) {
   const Floats magnitude = sink.rescale(Floats{} + scale);
-  const Words own_bit = (Words{} + 1) << lane_numbers();
   BPS_FOR_GROUPS(length, {
-    uint32_t negative = 0;
-    std::memcpy(&negative, signs + i / 8, (count + 7) / 8);
-    Group x;
-    BPS_EACH(v) {
-      const Ints positive = (negative & (own_bit << v * kLanes)) == 0;
-      x.at[v] = (Floats)choose(positive, (Words)magnitude, (Words)-magnitude);
-    }
-    sink.put(first + i, count, x);
+    sink.put(first + i, count, with_signs(magnitude, signs + i / 8, count));
   })
 }
 
-bool encode_onebit(const Format& format, const Input& in, Header& header, uint8_t* body) {
-  const double mean = take_signs(Source(in, in.residual), 0, format.n, body);
+template <class From>
+BPS_INLINE bool encode_signs(const From& source, const Format& format, const Input& in,
+                             Header& header, uint8_t* body) {
+  const double mean = take_signs(source, 0, format.n, body);
   header.magnitude = format.scaling ? float(mean) : 1;
   if (in.residual) *in.owed = header.magnitude;
   return std::isfinite(mean);
+}
+
+bool encode_onebit(const Format& format, const Input& in, Header& header, uint8_t* body) {
+  return encode_signs(Source(in, in.residual), format, in, header, body);
+}
+
+// A server's x, in one pass over its residual.
+struct SumOfSigns {
+  BPS_INLINE Group take(size_t i, size_t count) const {
+    Group sum = term(0, i, count);
+    for (size_t j = 1; j < terms; ++j) {
+      const Group next = term(j, i, count);
+      BPS_EACH(v) sum.at[v] += next.at[v];
+    }
+    return source.take(i, count, sum);
+  }
+
+  BPS_INLINE Group term(size_t j, size_t i, size_t count) const {
+    return with_signs(magnitudes[j], signs[j] + i / 8, count);
+  }
+
+  Source source;
+  size_t terms;
+  Floats magnitudes[kFewPayloads] = {};
+  const uint8_t* signs[kFewPayloads] = {};
+};
+
+bool reduce_signs(const Format& format, const Checked* payloads, size_t count, const Input& in,
+                  Header& header, uint8_t* body) {
+  SumOfSigns sum{Source(in, in.residual), count};
+  for (size_t j = 0; j < count; ++j) {
+    sum.magnitudes[j] += payloads[j].header.magnitude;
+    sum.signs[j] = payloads[j].body;
+  }
+  return encode_signs(sum, format, in, header, body);
 }
 
 template <class Sink>

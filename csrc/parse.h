@@ -5,12 +5,6 @@
 
 namespace bps {
 
-struct Checked {
-  Header header;
-  const uint8_t* body;
-  uint32_t* indices;
-};
-
 // Throws std::invalid_argument. A sparse codec's k positions go to `indices`.
 Checked parse(const Format& format, const uint8_t* payload, size_t size, uint32_t* indices);
 

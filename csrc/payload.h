@@ -116,13 +116,25 @@ struct Workspace {
 
 Workspace& workspace();  // the calling thread's
 
+struct Checked {
+  Header header;
+  const uint8_t* body;
+  uint32_t* indices;
+};
+
+// Up to this many of onebit's are summed in registers, on their way into the codec.
+constexpr size_t kFewPayloads = 8;
+
 // `encode` fills in the body and the header's last field. `decode` takes a checked body, with
-// the positions of a sparse codec's values. `materialize` writes x to an array.
+// the positions of a sparse codec's values. `materialize` writes x to an array. `reduce_signs` is
+// `encode` for the sum of a few payloads of onebit without blocks.
 struct Kernels {
   bool (*encode)(const Format&, const Input&, Header&, uint8_t* body, Workspace&);
   void (*decode)(const Format&, const Header&, const uint8_t* body, const uint32_t* indices,
                  const Output&, Workspace&);
   uint32_t (*materialize)(const Input&, size_t n, float* keep);
+  bool (*reduce_signs)(const Format&, const Checked*, size_t count, const Input&, Header&,
+                       uint8_t* body);
 };
 
 const Kernels& kernels_of(KernelSet set);

@@ -10,6 +10,12 @@ BPS_INLINE Words choose(Ints condition, Words yes, Words no) {
   return (yes & (Words)condition) | (no & ~(Words)condition);
 }
 
+// Lane 0 goes by the bit `first`, and the others by those above it.
+BPS_INLINE Floats negated_where(uint32_t bits, unsigned first, Floats x) {
+  const Words own = Words{1, 2, 4, 8} << first;
+  return (Floats)((Words)x ^ ((Words)((bits & own) == own) & ~kMagnitudeBits));
+}
+
 // One bit for each lane of a comparison.
 BPS_INLINE uint32_t lane_bits(Ints condition) {
   const Ints bits = condition & Ints{1, 2, 4, 8};
@@ -88,6 +94,7 @@ BPS_INLINE void finish_writes() {}
 
 }  // namespace portable
 
-const Kernels kPortable{portable::encode, portable::decode, portable::materialize};
+const Kernels kPortable{portable::encode, portable::decode, portable::materialize,
+                        portable::reduce_signs};
 
 }  // namespace bps

@@ -1,5 +1,6 @@
 // A server's round. The payloads are summed a stretch at a time, so the sum stays in the cache
 // and, with error feedback, needs no memory beside the residual.
+#include <utility>
 #include <vector>
 
 #include "float_mode.h"
@@ -8,6 +9,8 @@
 namespace bps {
 namespace {
 
+using Terms = std::vector<Checked>;
+
 // Short stretches let the residual's next one arrive while the payloads are decoded. With many
 // payloads that matters less than the cost of each call.
 constexpr size_t stretch_for(size_t payloads) { return payloads <= 4 ? 1024 : 4096; }
@@ -15,11 +18,7 @@ constexpr size_t stretch_for(size_t payloads) { return payloads <= 4 ? 1024 : 40
 // Hands out a payload's stretches, each of which reads as the body of a smaller partition.
 class Stretches {
  public:
-  // `indices` is room for the payload's own.
-  Stretches(const Format& format, const uint8_t* payload, size_t size, uint32_t* indices)
-      : format_(format), rest_(parse(format, payload, size, indices)) {}
-
-  bool flagged() const { return rest_.header.flags; }
+  Stretches(const Format& format, const Checked& payload) : format_(format), rest_(payload) {}
 
   void decode_next(const Kernels& kernels, size_t first, size_t length, const Output& out) {
     Format part = format_;
@@ -40,59 +39,119 @@ class Stretches {
   Checked rest_;
 };
 
+// For a residual that holds x already.
+Input held_by(Input input) {
+  input.data = input.residual;
+  input.divisor = 1;
+  return input;
+}
+
+bool reduce_stretches(const Kernels& kernels, const Format& format, const Terms& checked,
+                      const Input& input, Header& header, uint8_t* body) {
+  Workspace& work = workspace();
+  std::vector<Stretches> terms;
+  for (const Checked& term : checked) terms.emplace_back(format, term);
+
+  // Blocks, and values with no scale, can leave as soon as they are summed.
+  const bool at_once =
+      format.block || (format.codec == Codec::none && format.values != Type::float16);
+  const bool whole = !at_once && !input.residual;
+  const size_t n = format.n, unit = format.block ? format.block : 1;
+  const size_t stretch = std::max(stretch_for(terms.size()) / unit, size_t{1}) * unit;
+  float* const room = work.sum.get(whole ? n : stretch);
+  bool finite = true;
+  for (size_t first = 0; first < n; first += stretch) {
+    Format part = format;
+    part.n = std::min(stretch, n - first);
+    Input piece = input;
+    float* const sum = whole ? room + first : room;
+    for (size_t j = 0; j < terms.size(); ++j) {
+      terms[j].decode_next(kernels, first, part.n, Output{sum, Type::float32, 1, 1, j > 0});
+    }
+    piece.data = sum;
+    if (input.residual) piece.residual += first;
+    if (at_once) {
+      finite &= kernels.encode(part, piece, header, body, work);
+      body += body_size(part);
+    } else if (input.residual) {
+      kernels.materialize(piece, part.n, piece.residual);
+    }
+  }
+  if (at_once) return finite;
+  Input all = input;
+  all.data = room;
+  return kernels.encode(format, whole ? all : held_by(input), header, body, work);
+}
+
+// Where no payload has a value, x is the residual. So only their positions are written, and the
+// codec's own pass only reads.
+bool reduce_sparse(const Kernels& kernels, const Format& format, const Terms& terms,
+                   const Input& input, Header& header, uint8_t* body) {
+  constexpr size_t kStretch = 8192;
+  Workspace& work = workspace();
+  const size_t n = format.n, k = format.k, count = terms.size();
+  float* const residual = input.residual;
+  if (const float ratio = input.ratio; ratio != 1) {
+    for (size_t i = 0; i < n; ++i) residual[i] *= ratio;
+  }
+
+  Format dense = format;
+  dense.codec = Codec::none, dense.n = k;
+  float* const values = work.sum.get(count * k);
+  for (size_t j = 0; j < count; ++j) {
+    const Output out{values + j * k, Type::float32};
+    kernels.decode(dense, terms[j].header, terms[j].body, nullptr, out, work);
+  }
+
+  float sums[kStretch] = {};
+  const float divisor = float(input.divisor);
+  std::vector<size_t> starts(count), stops(count);
+  for (size_t first = 0; first < n; first += kStretch, starts = stops) {
+    for (size_t j = 0; j < count; ++j) {
+      const uint32_t* const indices = terms[j].indices;
+      size_t at = starts[j];
+      for (; at < k && indices[at] < first + kStretch; ++at) {
+        __builtin_prefetch(residual + indices[at]);
+        sums[indices[at] % kStretch] += values[j * k + at];
+      }
+      stops[j] = at;
+    }
+    // A position that several payloads share gets the sum on its first visit, and then zeros.
+    for (size_t j = 0; j < count; ++j) {
+      for (size_t at = starts[j]; at < stops[j]; ++at) {
+        const uint32_t index = terms[j].indices[at];
+        residual[index] += std::exchange(sums[index % kStretch], 0.0f) / divisor;
+      }
+    }
+  }
+  return kernels.encode(format, held_by(input), header, body, work);
+}
+
 }  // namespace
 
 bool reduce(KernelSet set, const Format& format, const Bytes* payloads, size_t count,
             const Input& input, uint32_t round, uint8_t* result) {
   const StandardFloatMode mode;
   const Kernels& kernels = kernels_of(set);
-  Workspace& work = workspace();
-  const size_t n = format.n;
-
-  uint32_t* const indices = work.all_indices.get(count * format.k);
-  std::vector<Stretches> terms;
-  terms.reserve(count);
+  uint32_t* const indices = workspace().all_indices.get(count * format.k);
+  Terms terms;
   bool finite = true;
   for (size_t j = 0; j < count; ++j) {
-    terms.emplace_back(format, payloads[j].data, payloads[j].size, indices + j * format.k);
-    finite &= !terms.back().flagged();
+    terms.push_back(parse(format, payloads[j].data, payloads[j].size, indices + j * format.k));
+    finite &= !terms.back().header.flags;
   }
   Header header = header_for(format, round);
-  if (!finite) return seal(format, header, false, result);
+  uint8_t* const body = result + sizeof header;
+  if (!finite || format.n == 0) return seal(format, header, finite, result);
 
-  // Values with no scale and no residual can leave as soon as they are summed.
-  const bool at_once =
-      format.codec == Codec::none && format.values != Type::float16 && !input.residual;
-  const bool whole = !at_once && !input.residual;
-  const size_t unit = format.block ? format.block : 1;
-  const size_t stretch = std::max(stretch_for(count) / unit, size_t{1}) * unit;
-  float* const room = work.sum.get(whole ? n : stretch);
-  for (size_t first = 0; first < n; first += stretch) {
-    Format part = format;
-    part.n = std::min(stretch, n - first);
-    float* const sum = whole ? room + first : room;
-    for (size_t j = 0; j < count; ++j) {
-      terms[j].decode_next(kernels, first, part.n, Output{sum, Type::float32, 1, 1, j > 0});
-    }
-    Input piece = input;
-    piece.data = sum;
-    if (at_once) {
-      uint8_t* const body = result + sizeof header + first * width(format.values);
-      finite &= kernels.encode(part, piece, header, body, work);
-    } else if (input.residual) {
-      piece.residual += first;
-      kernels.materialize(piece, part.n, piece.residual);
-    }
+  if (format.codec == Codec::onebit && !format.block && count <= kFewPayloads) {
+    finite = kernels.reduce_signs(format, terms.data(), count, input, header, body);
+  } else if (is_sparse(format) && input.residual && count * format.k <= format.n / 16) {
+    finite = reduce_sparse(kernels, format, terms, input, header, body);
+  } else {
+    finite = reduce_stretches(kernels, format, terms, input, header, body);
   }
-  if (at_once) return seal(format, header, finite, result);
-
-  Input all = input;
-  all.data = room;
-  if (input.residual) {
-    all.data = input.residual;
-    all.divisor = 1;
-  }
-  return encode(set, format, all, round, result);
+  return seal(format, header, finite, result);
 }
 
 }  // namespace bps

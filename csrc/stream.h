@@ -15,19 +15,26 @@ class Source {
 
   // Returns x, followed by zeros, and advances the momentum.
   BPS_INLINE Group take(size_t i, size_t count) const {
-    prefetch(i + kAhead);
-    const Group x = compute<true>(i, count);
+    prefetch_group(data_, (i + kAhead) * width(type_));
+    return take(i, count, load(data_, type_, i, count));
+  }
+
+  // The same, with these elements for the input's own.
+  BPS_INLINE Group take(size_t i, size_t count, const Group& given) const {
+    prefetch_state(i + kAhead);
+    const Group x = compute<true>(i, count, given);
     if (keep_) store(keep_, Type::float32, i, count, x);
     return x;
   }
 
   // Returns x for a whole group, and changes nothing.
-  BPS_INLINE Group peek(size_t i) const { return compute<false>(i, kGroup); }
+  BPS_INLINE Group peek(size_t i) const {
+    return compute<false>(i, kGroup, load(data_, type_, i, kGroup));
+  }
 
   BPS_INLINE void prefetch(size_t i) const {
     prefetch_group(data_, i * width(type_));
-    if (momentum_) prefetch_group(momentum_, i * 4);
-    if (residual_) prefetch_group(residual_, i * 4);
+    prefetch_state(i);
   }
 
  private:
@@ -41,9 +48,13 @@ class Source {
     __builtin_prefetch(reinterpret_cast<const void*>(address + 64));
   }
 
+  BPS_INLINE void prefetch_state(size_t i) const {
+    if (momentum_) prefetch_group(momentum_, i * 4);
+    if (residual_) prefetch_group(residual_, i * 4);
+  }
+
   template <bool advance>
-  BPS_INLINE Group compute(size_t i, size_t count) const {
-    Group x = load(data_, type_, i, count);
+  BPS_INLINE Group compute(size_t i, size_t count, Group x) const {
     if (scaled_) BPS_EACH(v) x.at[v] *= scale_;
     if (divided_) BPS_EACH(v) x.at[v] /= divisor_;
     if (momentum_) {

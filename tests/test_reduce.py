@@ -18,9 +18,9 @@ each_codec = pytest.mark.parametrize(
 
 
 class Ends:
-    def __init__(self, params, kernels):
+    def __init__(self, params, kernels, workers=WORKERS):
         layout = Layout("w", parse_spec("w", params), np.dtype("float32"), SIZE, 4 * SIZE)
-        self.workers = [Partition(layout, 0, kernels, rank) for rank in range(WORKERS)]
+        self.workers = [Partition(layout, 0, kernels, rank) for rank in range(workers)]
         self.server = Partition(layout, 0, kernels, None)
 
     def room(self):
@@ -47,6 +47,29 @@ def test_rounds_follow_the_arithmetic(params, kernels, feedback):
     ends, reference = Ends(params, kernels), Exchange(params, WORKERS, SIZE, SIZE, "w")
     for step, lr in enumerate([0.1, 0.05, 0, None, 0.2]):
         gradients = [gradient(SIZE, step, rank) for rank in range(WORKERS)]
+        expected = reference.push_pull(gradients, lr, average=False)
+        assert_array_equal(ends.pull(ends.push(gradients, lr), lr), expected)
+
+
+@pytest.mark.parametrize("workers", [1, 8, 9])
+@pytest.mark.parametrize(
+    "params",
+    [
+        CODECS["onebit"],
+        {"compressor": "topk", "k": 20},
+        {"compressor": "topk", "k": 20, "values": "float16"},
+        {"compressor": "topk", "k": 0.09},
+        {"compressor": "randomk", "k": 20},
+    ],
+    ids=str,
+)
+def test_few_payloads_and_many_follow_the_same_arithmetic(params, workers):
+    """The workers agree in part on where the large values are."""
+    params = params | {"ef": "vanilla"}
+    ends = Ends(params, _kernels.available()[0], workers)
+    reference = Exchange(params, workers, SIZE, SIZE, "w")
+    for step, lr in enumerate([0.1, 0.1, 0.3]):
+        gradients = [gradient(SIZE, step, rank) + 2 * gradient(SIZE, 9) for rank in range(workers)]
         expected = reference.push_pull(gradients, lr, average=False)
         assert_array_equal(ends.pull(ends.push(gradients, lr), lr), expected)
 

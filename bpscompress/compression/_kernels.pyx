@@ -175,7 +175,7 @@ cdef class Kernel:
         cdef Buffer p, e
         cdef bool finite
         cdef vector[Bytes] terms
-        source.type = self.array_type("float32")
+        source.data, source.type = NULL, self.array_type("float32")
         source.divisor, source.ratio, source.owed = divisor, ratio, &owed
         cdef list held = [borrow(payload, PyBUF_SIMPLE, -1) for payload in payloads]
         if not held:
