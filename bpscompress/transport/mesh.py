@@ -48,6 +48,7 @@ class Mesh:
         self._under_way: deque[tuple[Callable[[], NDArray[np.uint8]], list[int]]] = deque()
         self._news = Event()
         self._unsent = 0  # since the last cycle. Threads may miscount it, which costs a pause
+        self._held_up = False  # by this rank's kernels
         self._leaving = False
         self._complaint: JobError | None = None
         self.worker = MeshWorkerLink(self, self._failures)
@@ -66,7 +67,7 @@ class Mesh:
             self.hurry()
 
     def hurry_if_idle(self) -> None:
-        if self._unsent and not self.worker.working and not self.server.working:
+        if (self._unsent or self._held_up) and not self.worker.working and not self.server.working:
             self.hurry()
 
     def hurry(self) -> None:
@@ -117,8 +118,10 @@ class Mesh:
         longest = _PAUSE_WHILE_BUSY if self.worker.busy else _LONGEST_PAUSE
         began = time.monotonic()
         self._news.wait(min(max(quiet / 4, _LEAST_PAUSE), longest))
+        self._held_up = True
         if self.worker.working or self.server.working:
             self._news.wait(began + _PAUSE_WHILE_WORKING - time.monotonic())
+        self._held_up = False
         self._news.clear()
         self._unsent = 0
 
