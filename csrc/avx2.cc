@@ -81,8 +81,9 @@ BPS_INLINE Ints from_bytes(const uint8_t* in) {
   return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(in)));
 }
 
-// In halves, since NumPy aligns its arrays to 16 bytes only.
+// NumPy aligns its arrays to 16 bytes only.
 BPS_INLINE void write_past_cache(float* target, Floats x) {
+  if (reinterpret_cast<uintptr_t>(target) % 32 == 0) return _mm256_stream_ps(target, x);
   _mm_stream_ps(target, _mm256_castps256_ps128(x));
   _mm_stream_ps(target + 4, _mm256_extractf128_ps(x, 1));
 }

@@ -6,7 +6,10 @@ void encode_sparse(const Format& format, const float* values, const uint32_t* in
   const size_t k = format.k;
   if (format.values == Type::float32) {
     std::memcpy(body, values, 4 * k);
-    if (residual) for (size_t j = 0; j < k; ++j) residual[indices[j]] = 0;
+    for (size_t j = 0; residual && j < k; ++j) {
+      __builtin_prefetch(residual + indices[std::min(j + 32, k - 1)]);
+      residual[indices[j]] = 0;
+    }
     return;
   }
   encode_dense(format.values, k, Input{values, Type::float32}, header, body, work);

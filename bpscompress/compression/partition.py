@@ -112,18 +112,37 @@ class Partition:
         self._name, self._spec = layout.name, layout.spec
         self._sender = 0 if rank is None else rank + 1
         self._type, self._values = kernel_type(layout.dtype), _values_of(layout)
-        n = self.nbytes if self._values == "integer" else self.size
+        self.holds_integers = self._values == "integer"
+        n = self.nbytes if self.holds_integers else self.size
         self._kernel = _make_kernel(layout, index, n, kernels)
         self.payload_size = self._kernel.payload_size
 
     def encode(
-        self, x: Array, payload: memoryview, lr: float | None, *, scale: float = 1.0
+        self,
+        x: Array,
+        payload: memoryview,
+        lr: float | None,
+        scale: float = 1.0,
+        divisor: float = 1.0,
     ) -> None:
-        """Runs a worker's round on the partition's contiguous elements, and fills `payload`."""
-        momentum = None
-        if self._spec.mu is not None:
-            momentum = self.state.momentum = self._here(self.state.momentum)
-        self._encode(x, payload, lr, scale, 1.0, momentum)
+        """Runs a round on the partition's contiguous elements, and fills `payload`."""
+        state, momentum = self.state, None
+        if self._spec.mu is not None and self._sender:
+            momentum = state.momentum = self._here(state.momentum)
+        finite, state.owed = self._kernel.encode(
+            x,
+            kernel_type(x.dtype),
+            payload,
+            state.round % 2**32,
+            scale,
+            divisor,
+            self._spec.mu or 0.0,
+            momentum,
+            *self._feedback(lr),
+            state.owed,
+            self._sender,
+        )
+        state.advance(lr, finite)
 
     @property
     def has_cuda_kernel(self) -> bool:
@@ -162,7 +181,7 @@ class Partition:
         """The same for `decode`."""
         assert not isinstance(self._kernel, UserKernel)
         pointer = out.pointer + self.span.start * out.dtype.itemsize
-        saturate = self._saturates(self._type)
+        saturate = self._type == "float16" and self._saturates
         return self._kernel.address, payload, pointer, self._type, divisor, scale, saturate
 
     def reduce(
@@ -174,42 +193,16 @@ class Partition:
             total = np.empty(self.size, self._values)
             for rank, payload in enumerate(payloads):
                 self.decode(payload, total, add=rank > 0)
-            self._encode(total, result, lr, 1.0, divisor, None)
+            self.encode(total, result, lr, divisor=divisor)
             return
         state = self.state
-        ratio, residual = self._ratio(lr), self._residual(lr)
+        ratio, residual = self._feedback(lr)
         try:
             finite, state.owed = self._kernel.reduce(
                 payloads, result, state.round % 2**32, divisor, ratio, residual, state.owed
             )
         except ValueError as problem:
             raise self._refusal(problem) from None
-        state.advance(lr, finite)
-
-    def _encode(
-        self,
-        x: Array,
-        payload: memoryview,
-        lr: float | None,
-        scale: float,
-        divisor: float,
-        momentum: Array | None,
-    ) -> None:
-        state = self.state
-        finite, state.owed = self._kernel.encode(
-            x,
-            kernel_type(x.dtype),
-            payload,
-            state.round % 2**32,
-            scale,
-            divisor,
-            self._spec.mu or 0.0,
-            momentum,
-            self._ratio(lr),
-            self._residual(lr),
-            state.owed,
-            self._sender,
-        )
         state.advance(lr, finite)
 
     def _feeds_back(self, lr: float | None) -> bool:
@@ -219,11 +212,14 @@ class Partition:
     def _ratio(self, lr: float | None) -> float:
         return min(self.state.rate / lr, _LARGEST_RATIO) if self.state.rate and lr else 1.0
 
-    def _residual(self, lr: float | None) -> Array | None:
+    def _feedback(self, lr: float | None) -> tuple[float, Array | None]:
+        """The ratio, and the residual on the host."""
         if not self._feeds_back(lr):
-            return None
-        residual = self.state.residual = self._here(self.state.residual)
-        return residual
+            return 1.0, None
+        residual = self.state.residual
+        if not isinstance(residual, np.ndarray):
+            residual = self.state.residual = self._here(residual)
+        return self._ratio(lr), residual
 
     def _here(self, floats: Array | Memory | None) -> Array:
         return np.zeros(self.size, np.float32) if floats is None else on_host(floats)
@@ -233,10 +229,11 @@ class Partition:
             return floats
         return Memory(device, 4 * self.size, None if floats is None else on_host(floats))
 
-    def _saturates(self, type: str) -> bool:
+    @property
+    def _saturates(self) -> bool:
         # A residual grows without bound as the rate falls, and an L2 norm with the size. Neither
-        # may end as Inf in the weights.
-        return (self._spec.ef or self._spec.l2) and type == "float16"
+        # may end as Inf in float16 weights.
+        return self._spec.ef or self._spec.l2
 
     def check(self, payload: memoryview) -> None:
         try:
@@ -248,14 +245,13 @@ class Partition:
         self,
         payload: memoryview,
         out: Array,
-        *,
         divisor: float = 1.0,
         scale: float = 1.0,
         add: bool = False,
     ) -> bool:
         """Returns False if the payload was flagged as non-finite; `out` is then all NaN."""
         type = kernel_type(out.dtype)
-        saturate = self._saturates(type)
+        saturate = type == "float16" and self._saturates
         try:
             return self._kernel.decode(payload, out, type, divisor, scale, add, saturate)
         except ValueError as problem:

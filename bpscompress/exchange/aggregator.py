@@ -1,6 +1,7 @@
 """A server's logic, without I/O: pushes in, results out."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -29,17 +30,15 @@ class Round:
     partition: Partition | None = None  # for a call with a layout, once all have pushed
     traced: dict[int, float] = field(default_factory=dict)  # by rank: when its push came
     closed: float = 0.0
-
-    @property
-    def cost(self) -> int:
-        return self.partition.size * 4 * len(self.payloads) if self.partition else 0
+    summed: tuple[float, float] = 0.0, 0.0  # from when to when
+    cost: int = 0  # the bytes that its sum spans
 
     def header(self, length: int, flags: int = 0) -> bytes:
         return wire.header(wire.RESULT, length, self.tensor, self.index, self.turn, flags)
 
-    def times(self, rank: int, began: float, ended: float) -> bytes:
+    def times(self, rank: int) -> bytes:
         """The entry that tells a worker who traces this round what took how long here."""
-        body = wire.MOMENTS.pack(self.traced[rank], self.closed, began, ended)
+        body = wire.MOMENTS.pack(self.traced[rank], self.closed, *self.summed)
         return wire.header(wire.TIMES, len(body), self.tensor, self.index, self.turn) + body
 
     def reduce(self) -> memoryview:
@@ -52,10 +51,12 @@ class Round:
         if self.signature.call == LOAD:
             self.partition.state = records.unpack(bytearray(payloads[0]), self._record)
             return self._joined([])
-        entry = wire.allocate(wire.HEADER.size + self.partition.payload_size)
-        body = entry[wire.HEADER.size :]
+        entry = wire.allocate(wire.HEADER_BYTES + self.partition.payload_size)
+        body = entry[wire.HEADER_BYTES :]
+        began = time.monotonic()
         flags = reductions.add_up(self.signature, self.partition, payloads, self.rate, body)
-        entry[: wire.HEADER.size] = self.header(len(body), flags)
+        self.summed = began, time.monotonic()
+        entry[: wire.HEADER_BYTES] = self.header(len(body), flags)
         return entry
 
     def share(self, entry: memoryview, rank: int, workers: int) -> Bytes:
@@ -64,8 +65,8 @@ class Round:
         if rank == self.signature.root or (rank > 0 and call in (COLLECT, SAVE)):
             return self.header(0)
         if call == DEAL:
-            length = (len(entry) - wire.HEADER.size) // max(workers - 1, 1)
-            return self._joined([entry[wire.HEADER.size + (rank - 1) * length :][:length]])
+            length = (len(entry) - wire.HEADER_BYTES) // max(workers - 1, 1)
+            return self._joined([entry[wire.HEADER_BYTES + (rank - 1) * length :][:length]])
         return entry
 
     def due(self, rank: int) -> int:
@@ -171,7 +172,8 @@ class Aggregator:
             if current.rate is None:
                 raise JobError(f"lr.s does not hold the rate for {current}. Was it overwritten?")
         if len(current.payloads) < len(self._workers):
-            self._check_can_end(current)
+            if self._left:
+                self._check_can_end(current)
             return None
         del self._open[key]
         self._turns[key], current.closed = current.turn, now
@@ -179,6 +181,7 @@ class Aggregator:
             self._partitions.pop(key, None)  # the checkpoint does not have this tensor
         elif signature.call in WITH_LAYOUT:
             current.partition = self._partition(key, signature)
+            current.cost = 4 * current.partition.size * len(current.payloads)
             for sender, payload in current.payloads.items():
                 if len(payload) != current.due(sender):
                     raise JobError(

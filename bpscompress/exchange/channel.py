@@ -10,7 +10,7 @@ from .stats import Tally
 from .timeline import Marks
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Channel:
     name: str
     line: deque[Operation] = field(default_factory=deque)
@@ -20,6 +20,8 @@ class Channel:
     defined: dict[int, Signature] = field(default_factory=dict)  # what each server was last told
 
     # These describe the first call in line.
+    current: Operation = field(init=False)  # from when it begins
+    tally: Tally = field(init=False)  # where it is counted, if it is
     turn: int = 0
     since: float = 0.0
     placing: bool = False
@@ -29,16 +31,8 @@ class Channel:
     rate_readers: frozenset[int] = frozenset()
     marks: list[Marks] | None = None  # for each partition, if the call is traced
 
-    @property
-    def current(self) -> Operation:
-        return self.line[0]
-
-    @property
-    def tally(self) -> Tally:
-        """Where the first call in line is counted, if it is."""
-        return self.counts if self.counts and self.line[0].counted else Tally()
-
-    def push_header(self, index: int) -> bytes:
+    def write_header(self, message: memoryview, offset: int, index: int, length: int) -> None:
+        """That of a partition's push."""
         flags, rate = 0, 0.0
         if self.servers[index] in self.rate_readers:
             flags = wire.RATE_IN_FILE
@@ -46,5 +40,6 @@ class Channel:
             flags, rate = wire.RATE_HERE, self.rate
         if self.marks:
             flags |= wire.TRACED
-        length = self.current.push_size(index)
-        return wire.header(wire.PUSH, length, self.tensor, index, self.turn, flags, rate)
+        wire.HEADER.pack_into(
+            message, offset, wire.PUSH, flags, self.tensor, index, self.turn, length, rate
+        )

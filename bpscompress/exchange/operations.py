@@ -8,7 +8,6 @@ import numpy as np
 
 from .._errors import Error
 from ..compression import cuda
-from ..compression.dtypes import is_float
 from ..compression.partition import Array, Partition
 from ..device.arrays import DeviceArray
 from ..transport.link import Bytes
@@ -29,6 +28,7 @@ class Operation(ABC):
 
     counted = True  # in the statistics
     on_device = False  # if so, it is a `Sum`, and its `encoding` and `decoding` stand in for those
+    _needs_copy = False
 
     def __init__(self, signature: Signature, count: int, priority: int = 0) -> None:
         self.signature, self.count, self.priority = signature, count, priority
@@ -55,7 +55,7 @@ class Operation(ABC):
         if isinstance(array, DeviceArray):
             self._flat = array.to_host().reshape(-1)
             return
-        self._copied = not (array.flags.c_contiguous and array.dtype.isnative) or self._needs_copy()
+        self._copied = not (array.flags.c_contiguous and array.dtype.isnative) or self._needs_copy
         if self._copied:
             array = array.astype(array.dtype.newbyteorder("="), order="C")
         self._flat = array.reshape(-1)
@@ -71,9 +71,6 @@ class Operation(ABC):
     def load(self, index: int) -> int:
         """What the partition means to the server that gets it for good."""
         return server_load(self.push_size(index), self.cost(index))
-
-    def _needs_copy(self) -> bool:
-        return False
 
     @abstractmethod
     def push_size(self, index: int) -> int: ...
@@ -104,16 +101,14 @@ class Sum(Operation):
         self.rate = rate
         self._partitions, self._prescale, self._postscale = partitions, prescale, postscale
         self._divisor = workers if signature.average and not server_divides(signature) else 1
+        # Integers that turn out not to fit must leave the array as it was.
+        self._needs_copy = partitions[0].holds_integers
         self._overflowed = False
         self._out: Array | None = None
 
     def write_to(self, out: Array) -> None:
         """Leaves an array on the host as it is, and puts the result into this contiguous one."""
         self._out = out.reshape(-1)
-
-    def _needs_copy(self) -> bool:
-        """Integers that turn out not to fit must leave the array as it was."""
-        return not is_float(self.signature.layout.dtype)
 
     @property
     def has_cuda_kernel(self) -> bool:
@@ -144,12 +139,12 @@ class Sum(Operation):
 
     def encode(self, index: int, payload: memoryview) -> None:
         partition = self._partitions[index]
-        partition.encode(self._flat[partition.span], payload, self.rate, scale=self._prescale)
+        partition.encode(self._flat[partition.span], payload, self.rate, self._prescale)
 
     def decode(self, index: int, payload: memoryview, flags: int) -> None:
         partition = self._partitions[index]
         out = (self._flat if self._out is None else self._out)[partition.span]
-        if not partition.decode(payload, out, divisor=self._divisor, scale=self._postscale):
+        if not partition.decode(payload, out, self._divisor, self._postscale):
             partition.state.restart()
         if flags & wire.OVERFLOW:
             self._overflowed = True

@@ -11,17 +11,18 @@ from . import launches, wire
 from .channel import Channel
 from .tasks import Tasks
 
-# Small partitions share a message until they span this much memory.
-BATCH_BYTES = 262144
+# Partitions share a message until it is this long, or they span this much memory. Long kernels push
+# Python out of the cache, so each message costs several times what it would without them.
+BATCH_BYTES, BATCH_SPAN = 262144, 4 << 20
 # Of payloads, for all servers. Onebit's for ResNet-50 fit one launch.
 _LAUNCH_BYTES = 4 << 20
 _WINDOW_MESSAGES = 2  # for each server, however large they are
 
 
-@dataclass
+@dataclass(slots=True)
 class _Batch:
     server: int
-    parts: list[tuple[Channel, int]] = field(default_factory=list)
+    parts: list[tuple[Channel, int, int]] = field(default_factory=list)  # index and length
     size: int = 0
     cost: int = 0
     on_device: bool = False  # any of it
@@ -77,22 +78,23 @@ class Outbound:
     def _next_batches(self) -> list[_Batch]:
         full: list[_Batch] = []
         filling: dict[int, _Batch] = {}
-        total = 0
-        while self._heap and total < _LAUNCH_BYTES:
-            priority, order, index, channel = heapq.heappop(self._heap)
+        heap, total = self._heap, 0
+        while heap and total < _LAUNCH_BYTES:
+            priority, order, index, channel = heapq.heappop(heap)
             operation, server = channel.current, channel.servers[index]
             if index + 1 < operation.count:
-                heapq.heappush(self._heap, (priority, order, index + 1, channel))
+                heapq.heappush(heap, (priority, order, index + 1, channel))
             batch = filling.get(server) or filling.setdefault(server, _Batch(server))
-            batch.parts.append((channel, index))
-            size = wire.HEADER.size + operation.push_size(index)
+            length = operation.push_size(index)
+            batch.parts.append((channel, index, length))
+            size = wire.HEADER_BYTES + length
             channel.tally.sent_bytes += size
             batch.size += size
-            batch.on_device |= operation.on_device
-            total += size * operation.on_device
-            # A device's partitions leave the host only their payloads.
-            batch.cost += size if operation.on_device else operation.cost(index)
-            if batch.cost >= BATCH_BYTES:
+            if operation.on_device:  # its partitions leave the host only their payloads
+                batch.on_device, total = True, total + size
+            else:
+                batch.cost += operation.cost(index)
+            if batch.size >= BATCH_BYTES or batch.cost >= BATCH_SPAN:
                 if not operation.on_device:
                     break
                 full.append(filling.pop(server))
@@ -116,18 +118,16 @@ def _encode(batches: list[_Batch]) -> list[tuple[_Batch, memoryview]]:
     messages, on_device = [(batch, wire.allocate(batch.size)) for batch in batches], []
     for batch, message in messages:
         offset = 0
-        for channel, index in batch.parts:
-            start = offset + wire.HEADER.size
-            message[offset:start] = channel.push_header(index)
-            offset = start + channel.current.push_size(index)
-            if channel.current.on_device:
-                on_device.append(launches.Part(channel, index, message[start:offset]))
-                continue
-            encode = partial(channel.current.encode, index, message[start:offset])
-            if channel.marks:
-                channel.marks[index].time("encode", encode)
+        for channel, index, length in batch.parts:
+            channel.write_header(message, offset, index, length)
+            offset += wire.HEADER_BYTES + length
+            operation, payload = channel.current, message[offset - length : offset]
+            if operation.on_device:
+                on_device.append(launches.Part(channel, index, payload))
+            elif channel.marks:
+                channel.marks[index].time("encode", partial(operation.encode, index, payload))
             else:
-                encode()
+                operation.encode(index, payload)
     if on_device:
         launches.encode(on_device)
     return messages

@@ -25,6 +25,7 @@ from .timeline import Timeline
 
 # Servers know whom a round waits for, so their timeout gets a head start on ours.
 _GRACE_SECONDS = 2.0
+_NOBODY: frozenset[int] = frozenset()
 
 
 class Pipeline:
@@ -193,7 +194,7 @@ class Pipeline:
         """Begins the first call in line, once it has its servers and its array."""
         if not channel.line or channel.results_due or channel.placing:
             return
-        operation = channel.current
+        operation = channel.line[0]
         if operation.count > len(channel.servers):
             costs = [operation.load(index) for index in range(operation.count)]
             recurring = operation.signature.call in WITH_LAYOUT
@@ -215,8 +216,10 @@ class Pipeline:
         operation.begin()
         channel.since, channel.results_due = time.monotonic(), operation.count
         channel.results_unheard = operation.count
+        channel.current = operation
+        channel.tally = (operation.counted and channel.counts) or Tally()
         channel.tally.raw_bytes += operation.raw_bytes
-        channel.rate, channel.rate_readers = None, frozenset()
+        channel.rate, channel.rate_readers = None, _NOBODY
         if operation.rate is not None and self._settings.place.rank == 0:
             channel.rate = operation.rate
             channel.rate_readers = self._link.publish_rate(
@@ -226,10 +229,12 @@ class Pipeline:
         if self._timeline and isinstance(operation, Sum):
             channel.marks = self._timeline.begin(channel.name, channel.servers[: operation.count])
         signature = operation.signature
-        for server in set(channel.servers[: operation.count]):
+        for server in channel.servers[: operation.count]:
             known = channel.defined.get(server)
-            if known is not signature and known != signature:
-                channel.defined[server] = signature
+            if known is signature:
+                continue
+            channel.defined[server] = signature
+            if known != signature:
                 header = wire.header(wire.DEFINE, len(signature.encoded), channel.tensor)
                 self._definitions[server].append(header + signature.encoded)
                 channel.tally.sent_bytes += len(header) + len(signature.encoded)
@@ -243,34 +248,36 @@ class Pipeline:
                 log.warning("%s", str(entry.body, errors="replace"))
                 continue
             if entry.kind == wire.RECEIPT:
-                self.receipt_bytes += wire.HEADER.size
+                self.receipt_bytes += wire.HEADER_BYTES
                 self._outbound.acknowledge(message.peer)
                 continue
             channel = self._by_tensor.get(entry.tensor)
             if channel is None or not channel.results_due or entry.turn != channel.turn:
                 raise JobError(f"{self._link.servers[message.peer]} sent a result that is not due")
-            channel.tally.received_bytes += wire.HEADER.size + len(entry.body)
-            operation = channel.current
-            decode = partial(operation.decode, entry.partition, entry.body, entry.flags)
+            channel.tally.received_bytes += wire.HEADER_BYTES + len(entry.body)
+            operation, index = channel.current, entry.partition
             if channel.marks:
-                marks = channel.marks[entry.partition]
                 if entry.kind == wire.TIMES:
-                    marks.at_server = wire.MOMENTS.unpack(entry.body)
+                    channel.marks[index].at_server = wire.MOMENTS.unpack(entry.body)
                     continue
-                marks.received = time.monotonic()
-                decode = partial(marks.time, "decode", decode)
+                channel.marks[index].received = time.monotonic()
             channel.results_unheard -= 1
             if operation.on_device:
-                self._for_devices.append(launches.Part(channel, entry.partition, entry.body))
-                continue
-            decoded: Callable[[None], None] = partial(self._decoded, channel)
-            self._tasks.run(operation.cost(entry.partition), decode, decoded)
+                self._for_devices.append(launches.Part(channel, index, entry.body))
+            elif channel.marks or self._tasks.has_threads:
+                decode = partial(operation.decode, index, entry.body, entry.flags)
+                if channel.marks:
+                    decode = partial(channel.marks[index].time, "decode", decode)
+                self._tasks.run(operation.cost(index), decode, partial(self._decoded, channel))
+            else:
+                operation.decode(index, entry.body, entry.flags)
+                self._decoded(channel)
 
     def _all_decoded(self, channels: list[Channel]) -> None:
         for channel in channels:
-            self._decoded(channel, None)
+            self._decoded(channel)
 
-    def _decoded(self, channel: Channel, _: None) -> None:
+    def _decoded(self, channel: Channel, _: None = None) -> None:
         channel.since = time.monotonic()
         channel.results_due -= 1
         if channel.results_due:

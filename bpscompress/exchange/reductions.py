@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ..compression.dtypes import is_float
 from ..compression.partition import Array, Partition
 from . import wire
 from .signature import Signature
@@ -25,9 +24,8 @@ def add_up(
 ) -> int:
     """Fills `result`, and returns its entry's flags."""
     divisor = len(payloads) if signature.average and server_divides(signature) else 1
-    dtype = signature.layout.dtype
-    if not is_float(dtype):
-        total, fits = _add_integers(partition, payloads, dtype, divisor)
+    if partition.holds_integers:
+        total, fits = _add_integers(partition, payloads, signature.layout.dtype, divisor)
         partition.encode(total, result, None)
         return 0 if fits else wire.OVERFLOW
     partition.reduce(payloads, result, rate, divisor)

@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 
 from .._errors import JobError
@@ -12,11 +11,13 @@ from ..compression.partition import choose_kernels
 from ..transport.link import Bytes, ServerLink
 from . import wire
 from .aggregator import Aggregator, Round
+from .signature import SUM
 from .tasks import Tasks
 
 _FIRST_REMINDER_SECONDS = 15.0
-_LONG_KERNEL = 1 << 20
-_SENT_ALONE = 32768  # a result of this size is not copied into a shared message
+# Results wait for each other until this much has been summed, or this much is to be sent.
+_SUMMED_BYTES, _MESSAGE_BYTES = 24 << 20, 262144
+_COPIED_BELOW = 32768  # into each worker's own message
 
 
 class Server:
@@ -26,6 +27,8 @@ class Server:
         self._aggregator = Aggregator(link.workers, kernels, link.read_rate)
         self._tasks = Tasks(settings.compute.threads, link.wake)
         self._outbox: defaultdict[int, list[Bytes]] = defaultdict(list)
+        self._for_all: list[Bytes] = []
+        self._summed = self._unsent = 0  # since the last flush
         self._first_reminder = min(_FIRST_REMINDER_SECONDS, settings.peer_timeout)
         self._next_reminder = self._first_reminder
         self._has_own_log = settings.cluster is not None and not settings.launcher
@@ -62,31 +65,42 @@ class Server:
             if len(data) >= wire.ACKNOWLEDGED_BYTES:
                 self._outbox[rank].append(wire.header(wire.RECEIPT))
         for finished in complete:
-            if finished.cost >= _LONG_KERNEL:
+            if self._summed + finished.cost > _SUMMED_BYTES:
                 self._flush()  # so that links and workers are busy while it runs
-            reduce = partial(_timed, finished.reduce)
-            self._tasks.run(finished.cost, reduce, partial(self._answer, finished))
+            self._summed += finished.cost
+            self._tasks.run(finished.cost, finished.reduce, partial(self._answer, finished))
         self._tasks.run_posted()
         self._flush()
 
-    def _answer(self, finished: Round, outcome: tuple[memoryview, float, float]) -> None:
-        entry, began, ended = outcome
+    def _answer(self, finished: Round, entry: memoryview) -> None:
+        if len(entry) >= _MESSAGE_BYTES:
+            self._flush()  # so that this one need not be copied
         for rank in finished.traced:
-            if len(entry) < _SENT_ALONE:
-                self._outbox[rank].append(finished.times(rank, began, ended))
-            else:
-                self._link.send(rank, finished.times(rank, began, ended))
-        workers = len(self._link.workers)
-        for rank in range(workers):
-            if len(share := finished.share(entry, rank, workers)) < _SENT_ALONE:
-                self._outbox[rank].append(share)
-            else:
-                self._link.send(rank, share)
+            self._outbox[rank].append(finished.times(rank))
+        if finished.signature.call == SUM:
+            self._for_all.append(entry)
+        else:
+            workers = len(self._link.workers)
+            for rank in range(workers):
+                if len(share := finished.share(entry, rank, workers)) < _COPIED_BELOW:
+                    self._outbox[rank].append(share)
+                else:
+                    self._link.send(rank, share)
+        self._unsent += len(entry)
+        if self._unsent >= _MESSAGE_BYTES:
+            self._flush()
 
     def _flush(self) -> None:
-        for rank, entries in self._outbox.items():
-            self._link.send(rank, b"".join(entries))
-        self._outbox.clear()
+        common = _joined(self._for_all)
+        for rank in range(len(self._link.workers)) if common else list(self._outbox):
+            own = self._outbox.pop(rank, [])
+            if len(common) < _COPIED_BELOW:
+                self._link.send(rank, b"".join([*own, common]))
+                continue
+            if own:
+                self._link.send(rank, b"".join(own))
+            self._link.send(rank, common)
+        self._for_all, self._summed, self._unsent = [], 0, 0
 
     def _check_deadline(self, now: float) -> None:
         waited, for_what, waiter = self._aggregator.longest_wait(now)
@@ -103,6 +117,5 @@ class Server:
                 self._link.send(waiter, wire.header(wire.NOTE, len(text)) + text)
 
 
-def _timed(work: Callable[[], memoryview]) -> tuple[memoryview, float, float]:
-    began = time.monotonic()
-    return work(), began, time.monotonic()
+def _joined(entries: list[Bytes]) -> Bytes:
+    return entries[0] if len(entries) == 1 else b"".join(entries)

@@ -25,6 +25,7 @@ class Tasks:
             Thread(target=self._serve, name="bpscompress-kernels", daemon=True)
             for _ in range(threads if threads > 1 else 0)
         ]
+        self.has_threads = bool(self._threads)
         for thread in self._threads:
             thread.start()
 

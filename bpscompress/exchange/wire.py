@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,10 +18,12 @@ OVERFLOW = 1
 ACKNOWLEDGED_BYTES = 16384
 
 HEADER = struct.Struct("<BBxxIIIQd")
+HEADER_BYTES = HEADER.size
 MOMENTS = struct.Struct("<4d")  # the body of TIMES, which comes before a traced push's result
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     kind: int
     flags: int
     tensor: int
@@ -49,13 +51,13 @@ def header(
 
 
 def entries(message: memoryview) -> Iterator[Entry]:
-    offset = 0
-    while offset < len(message):
-        start = offset + HEADER.size
-        if start > len(message):
+    offset, end = 0, len(message)
+    while offset < end:
+        start = offset + HEADER_BYTES
+        if start > end:
             raise PayloadError("a message ends inside a header")
         kind, flags, tensor, partition, turn, length, rate = HEADER.unpack_from(message, offset)
         offset = start + length
-        if offset > len(message):
+        if offset > end:
             raise PayloadError("a message ends inside a payload")
         yield Entry(kind, flags, tensor, partition, turn, rate, message[start:offset])

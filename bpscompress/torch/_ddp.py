@@ -11,6 +11,9 @@ from ..compression.parse import Params
 from . import _backward, _sgd
 from ._gradients import Entry, Gradients
 from ._import import Tensor, torch
+from ._tensors import Ready
+
+_Contents = list[tuple[Entry, Tensor | Ready]]
 
 
 class HookState:
@@ -50,7 +53,8 @@ class HookState:
         named = [(name, p) for name, p in ddp.module.named_parameters() if p.requires_grad]
         self._gradients = Gradients(named, keys, lambda: optimizer, grad_scaler, Accumulation())
         self._buckets: list[tuple[Any, Tensor, Tensor]] = []
-        self._idle: dict[Entry, Tensor] = {}
+        self._known: dict[int, tuple[int, _Contents]] = {}  # with the address of each bucket
+        self._idle: dict[Entry, Tensor | Ready] = {}
         self._used: set[Tensor] | None = None
         if ddp.find_unused_parameters or ddp.static_graph:
             self._used = set()
@@ -80,15 +84,10 @@ class HookState:
             )
 
     def _take(self, bucket: Any) -> Any:
-        buffer, params = bucket.buffer(), bucket.parameters()
+        buffer = bucket.buffer()
         dense = self._gradients.dense(buffer)  # a sparse gradient has a bucket to itself
-        views = (
-            [*map(_in_logical_order, bucket.gradients(), params)] if dense is buffer else [dense]
-        )
-        for param, view in zip(params, views, strict=True):
-            if (entry := self._gradients.entries.get(param)) is None:
-                raise ConfigError("this HookState was made for another model")
-            if self._used is None or param in self._used:
+        for entry, view in self._contents(bucket, buffer, dense):
+            if self._used is None or entry.param in self._used:
                 self._gradients.start(entry, view)
             else:
                 self._idle[entry] = view
@@ -96,6 +95,26 @@ class HookState:
         if bucket.is_last():
             self._finish()
         return future
+
+    def _contents(self, bucket: Any, buffer: Tensor, dense: Tensor) -> _Contents:
+        """They are kept until DDP rebuilds its buckets, since views are slow to make."""
+        address = buffer.data_ptr() if dense is buffer else None
+        known, contents = self._known.pop(bucket.index(), (None, []))
+        if not address or address != known:
+            params, contents = bucket.parameters(), []
+            views = (
+                map(_in_logical_order, bucket.gradients(), params) if dense is buffer else [dense]
+            )
+            for param, view in zip(params, views, strict=True):
+                if (entry := self._gradients.entries.get(param)) is None:
+                    raise ConfigError("this HookState was made for another model")
+                # A device's tensor is ready for one use only.
+                contents.append((entry, Ready(entry.name, view) if view.is_cpu else view))
+        if address:
+            self._known[bucket.index()] = address, contents
+        if bucket.is_last():
+            self._known = {i: each for i, each in self._known.items() if i <= bucket.index()}
+        return contents
 
     def _finish(self) -> None:
         """Waits here, and not in DDP, where an error would lose its type and its text."""

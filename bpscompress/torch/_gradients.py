@@ -19,7 +19,7 @@ from ..compression.spec import Spec
 from ..exchange.job import Job
 from . import _sgd
 from ._import import Tensor, torch
-from ._tensors import InPlace
+from ._tensors import InPlace, Ready
 
 
 @dataclass(eq=False)
@@ -92,14 +92,14 @@ class Gradients:
             self.begin().news[entry.name] = None
         return entry.spec
 
-    def start(self, entry: Entry, gradient: Tensor, weight: float = 1.0) -> None:
+    def start(self, entry: Entry, gradient: Tensor | Ready, weight: float = 1.0) -> None:
         """Has `gradient` become the workers' average, or sum, of `weight` times theirs."""
-        now = self.begin()
-        rate = self._rate(entry, self.spec_of(entry))
-        now.under_way[entry] = self.exchange(entry.name, gradient, weight, rate)
+        now, name = self.round or self.begin(), entry.name
+        rate = self._rate(entry, entry.spec or self.spec_of(entry))
+        now.under_way[entry] = InPlace(self.job, name, gradient, now.summing(name, weight, rate))
 
-    def exchange(self, name: str, tensor: Tensor, weight: float, rate: float | None) -> InPlace:
-        return InPlace(self.job, name, tensor, self.begin().summing(name, weight, rate))
+    def exchange(self, name: str, tensor: Tensor, weight: float) -> InPlace:
+        return InPlace(self.job, name, tensor, self.begin().summing(name, weight, None))
 
     def anywhere(self, *flags: Iterable[bool]) -> list[list[bool]]:
         return anywhere(self.job, self.claim.names, *flags)

@@ -192,7 +192,7 @@ class Rounds:
             if in_parts:
                 rest = late[entry].to_dense() if entry in late else torch.zeros_like(entry.param)
                 name = f"{entry.name}/late()"
-                rests[entry] = self.gradients.exchange(name, rest, self._weight(passes), None)
+                rests[entry] = self.gradients.exchange(name, rest, self._weight(passes))
         done = self.gradients.finish()
         for entry, work in done.under_way.items():
             entry.param.grad = work.tensor

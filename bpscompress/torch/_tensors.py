@@ -39,17 +39,15 @@ def on_gpu(tensor: Tensor) -> bool:
     return bool(tensor.is_cuda) and torch.version.hip is None
 
 
-class InPlace:
-    """An operation under way on a tensor, which is to be left alone until `wait` returns."""
+class Ready:
+    """A tensor, and the array that an operation works on in its place."""
 
-    def __init__(
-        self, job: Job, name: str, tensor: Tensor, operation_for: Callable[[Form], Operation]
-    ) -> None:
-        self._job, self.tensor = job, checked(name, tensor)
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        self.tensor = checked(name, tensor)
         if tensor.layout != torch.strided:
             raise ConfigError(f"{name}: a sparse tensor cannot hold a result; call to_dense()")
-        own = tensor.detach()
-        own = self._target = torch.view_as_real(own) if own.is_complex() else own
+        own = tensor.detach() if tensor.requires_grad else tensor
+        own = self._target = torch.view_as_real(own) if own.dtype.is_complex else own
         if not own.is_contiguous() and any(
             stride == 0 and length > 1
             for stride, length in zip(own.stride(), own.shape, strict=True)
@@ -60,7 +58,26 @@ class InPlace:
             found = cuda.find(name, own := own.contiguous())
         elif not own.is_cpu:
             own = own.cpu()
-        self._worked_on, array = own, found or as_array(name, own)
+        self._worked_on, self.array = own, found or as_array(name, own)
+
+    def copy_back(self) -> None:
+        if self._worked_on is not self._target:
+            self._target.copy_(self._worked_on)
+            self._worked_on = self._target
+
+
+class InPlace:
+    """An operation under way on a tensor, which is to be left alone until `wait` returns."""
+
+    def __init__(
+        self,
+        job: Job,
+        name: str,
+        tensor: Tensor | Ready,
+        operation_for: Callable[[Form], Operation],
+    ) -> None:
+        self._job, self._ready = job, tensor if isinstance(tensor, Ready) else Ready(name, tensor)
+        self.tensor, array = self._ready.tensor, self._ready.array
         self._operation = operation_for((array.dtype, array.shape))
         job.start(self._operation, array)
 
@@ -69,7 +86,5 @@ class InPlace:
 
     def wait(self) -> Tensor:
         self._job.wait(self._operation)
-        if self._worked_on is not self._target:
-            self._target.copy_(self._worked_on)
-            self._worked_on = self._target
+        self._ready.copy_back()
         return self.tensor

@@ -11,7 +11,7 @@ from ...compression.partition import Layout, Partition
 from ...compression.spec import Spec
 from ...exchange import wire
 from ...exchange.catalog import Form
-from ...exchange.outbound import BATCH_BYTES
+from ...exchange.outbound import BATCH_BYTES, BATCH_SPAN
 from ...exchange.signature import SUM, Signature
 from .network import burst_bytes
 from .speeds import KernelSpeeds, Transport
@@ -81,14 +81,15 @@ class Traffic:
         if servers not in self._loads:
             worker, each = Load(), [Load() for _ in range(min(servers, len(self._pieces)))]
             lightest = [(0, server) for server in range(len(each))]
-            batches: dict[int, int] = {}
+            batches: dict[int, tuple[int, int]] = {}
             for piece in self._pieces:
                 cost, server = lightest[0]
                 heapq.heapreplace(lightest, (cost + piece.sent + piece.spanned // 16, server))
                 for load in (worker, each[server]):
                     load.add(piece, server not in batches)
-                batches[server] = batches.get(server, 0) + piece.spanned
-                if batches[server] >= BATCH_BYTES:
+                sent, spanned = batches.get(server, (0, 0))
+                sent, spanned = batches[server] = sent + piece.sent, spanned + piece.spanned
+                if sent >= BATCH_BYTES or spanned >= BATCH_SPAN:
                     batches.clear()
             self._loads[servers] = worker, each
         return self._loads[servers]
@@ -105,7 +106,7 @@ def _pieces(signature: Signature) -> Iterator[Piece]:
 
 @cache
 def _entry_size(layout: Layout) -> int:
-    return wire.HEADER.size + Partition(layout, 0, "portable").payload_size
+    return wire.HEADER_BYTES + Partition(layout, 0, "portable").payload_size
 
 
 def predict(

@@ -11,14 +11,8 @@ from ...compression.partition import Array
 from .cluster import pid_of, report
 from .own_system import PushPull
 
-# Tensors, their elements and their settings. Those of "messages" are just large enough to travel
-# alone, and so sparse that they carry next to no bytes.
-LOADS = {
-    "nothing": (1, 1, "none"),
-    "entries": (200, 16, "none"),
-    "messages": (64, 65_536, "randomk k=1 ef=vanilla"),
-    "bytes": (32, 256_000, "none"),
-}
+# How many tensors, and their elements. Those of "messages" go one after another, so each is alone.
+LOADS = {"nothing": (1, 1), "entries": (200, 16), "messages": (32, 16), "bytes": (32, 256_000)}
 _STEPS = 21
 
 
@@ -31,9 +25,9 @@ def main() -> None:
         )
 
     systems = {}
-    for load, (count, size, settings) in LOADS.items():
+    for load, (count, size) in LOADS.items():
         forms = dict.fromkeys(map(str, range(count)), (np.dtype("float32"), (size,)))
-        systems[load] = PushPull(dict(forms), settings, f"{load}/")
+        systems[load] = PushPull(dict(forms), "none", f"{load}/")
         for name in forms:
             systems[load].load(name, np.zeros(size, np.float32))
     # The loads take turns, so that a slow second on this host cannot decide any one of them.
@@ -42,7 +36,11 @@ def main() -> None:
         for load, system in systems.items():
             bps.barrier()
             before = clocks()
-            system.exchange()
+            if load == "messages":
+                for name in map(str, range(LOADS[load][0])):
+                    bps.push_pull(system.average(name), f"{load}/{name}")
+            else:
+                system.exchange()
             steps[load].append(clocks() - before)
     for load in LOADS:
         wall, worker, server = map(statistics.median, zip(*steps[load][2:], strict=True))

@@ -120,7 +120,7 @@ def measure_transport(encrypted: bool, loopback: bool) -> Transport:
         byte = max(each("bytes") - entry - message, 0) / (4 * probe_worker.LOADS["bytes"][1])
         return Overhead(entry, message, byte)
 
-    busy = [records[load] for load in ("messages", "bytes")]
+    busy = [records[load] for load in ("entries", "bytes")]
     worked = sum(2 * record["worker"] + record["server"] for record in busy)
     return Transport(
         overhead("worker", 1),
