@@ -30,6 +30,7 @@ class Rounds:
         self._exchanged: TensorRound | None = None  # until a step applies it
         self._arrivals: Counter[Entry] = Counter()  # in this pass
         self._most_arrivals: dict[Entry, int] = {}  # in any pass so far
+        self._witness: dict[Tensor, int] = {}  # one gradient's version after the last pass
         self._applied: dict[Entry, tuple[weakref.ref[Tensor], int]] = {}
         for entry in gradients.entries.values():
             self.watch(entry)
@@ -107,9 +108,14 @@ class Rounds:
             self.discard()
 
     def _zeroed_elsewhere(self) -> bool:
-        """As by the model's `zero_grad`. Only an exchanged round is worth reading them for."""
+        """As by the model's `zero_grad`. A pass may also leave zeros, so they count only if
+        something has written to a gradient since."""
+        written = self._exchanged is not None or any(
+            param.grad is not None and param.grad._version != version
+            for param, version in self._witness.items()
+        )
         return all(
-            param.grad is None or (self._exchanged is not None and not param.grad.any())
+            param.grad is None or (written and not param.grad.any())
             for param in self.gradients.entries
         )
 
@@ -146,6 +152,8 @@ class Rounds:
         self._passes += 1
         for entry, count in self._arrivals.items():
             self._most_arrivals[entry] = max(count, self._most_arrivals.get(entry, 0))
+        param = next(iter(self._arrivals)).param
+        self._witness = {} if param.grad is None else {param: param.grad._version}
         self._arrivals.clear()
         return self._passes >= self.passes_per_step
 

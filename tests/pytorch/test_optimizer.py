@@ -136,6 +136,19 @@ def test_a_pass_too_many_names_the_option_and_zero_grad_starts_the_count_again(a
     assert rounds_of("0/2.bias") == 2
 
 
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_the_models_zero_grad_starts_the_count_again_but_a_pass_of_zeros_counts(alone, zeroed):
+    optimizer = wrapped(net := n.mlp(), backward_passes_per_step=2)
+    (zeroed * n.loss_of(net, *n.batch(0))).backward()
+    if zeroed:
+        net.zero_grad(set_to_none=False)
+        n.loss_of(net, *n.batch(0)).backward()
+        assert not bps.stats().raw_bytes
+    n.loss_of(net, *n.batch(0)).backward()
+    assert rounds_of("0/2.bias") == 1
+    optimizer.step()
+
+
 def test_a_worker_with_no_pass_catches_up_and_gradients_may_be_set_by_hand(two):
     def work():
         first, second, idle = (nn.Parameter(torch.zeros(2)) for _ in range(3))
