@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,6 +30,21 @@ def torchrun(ranks, *options, host="127.0.0.1", port=None):
 
 def test_every_codec_follows_the_arithmetic_in_any_order_of_submission(two):
     assert_all_codecs_follow_the_arithmetic(two.run(all_codecs, 3, **SMALL_PARTITIONS))
+
+
+def test_a_rank_that_waits_for_its_kernels_goes_on_when_they_are_done(two):
+    def work():
+        bps.declare("first", compressor="onebit")
+        sums = []
+        with mock.patch("bpscompress.transport.mesh._PAUSE_WHILE_WORKING", 3600):
+            for _ in range(4):
+                first = bps.push_pull_async(np.ones(8 * 10**6, "f4"), "first", average=False)
+                if bps.rank():  # rank 0 then decodes with nothing left to send
+                    first.wait()
+                sums.append(bps.push_pull(np.ones(1), "second", average=False) + first.wait()[0])
+        return np.ravel(sums).tolist()
+
+    assert two.run(work, BPSCOMPRESS_TIMEOUT=20) == [[3] * 4] * 2
 
 
 def test_checkpoints_move_between_the_backends(jobs, two):
