@@ -92,7 +92,8 @@ class Jobs:
 
     def env(self, **variables):
         """A variable given as None is left unset."""
-        path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+        # Last, so that the emulation's sitecustomize hides this folder's.
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
         defaults = {"PYTHONPATH": path, "TMPDIR": self.tmp, "BPSCOMPRESS_TIMEOUT": 120}
         merged = {**os.environ, **defaults, **variables}
         return {name: str(value) for name, value in merged.items() if value is not None}
