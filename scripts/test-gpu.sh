@@ -5,7 +5,7 @@
 set -euo pipefail
 # shellcheck source=scripts/_install.sh
 source "$(dirname "$0")/_install.sh"
-python=${PYTHON:-python3}
+python=$(command -v "${PYTHON:-python3}") # before .venv-gpu hides it
 nvidia-smi --list-gpus
 
 [[ -x .venv-gpu/bin/python ]] || "$python" -m venv .venv-gpu
