@@ -4,6 +4,7 @@ import collections
 import os
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -146,3 +147,12 @@ def test_uncompressed_float16_keeps_its_partitions_and_integers_may_widen(alone)
     bps.declare("i", compressor="onebit", scaling=True, ef="vanilla")
     for dtype in ("i4", "i8"):
         assert_array_equal(bps.push_pull(np.arange(200_000, dtype=dtype), "i"), np.arange(200_000))
+
+
+def test_an_array_is_not_kept_after_its_call(alone):
+    x = gradient(5000, 0)
+    held = weakref.ref(x)
+    bps.push_pull(x, "w")
+    bps.push_pull(np.ones(3), "later")
+    del x
+    assert held() is None

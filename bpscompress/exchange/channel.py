@@ -20,7 +20,7 @@ class Channel:
     defined: dict[int, Signature] = field(default_factory=dict)  # what each server was last told
 
     # These describe the first call in line.
-    current: Operation = field(init=False)  # from when it begins
+    current: Operation = field(init=False)  # from when it begins until it ends
     tally: Tally = field(init=False)  # where it is counted, if it is
     turn: int = 0
     since: float = 0.0

@@ -283,6 +283,7 @@ class Pipeline:
         if channel.results_due:
             return
         operation = channel.line.popleft()
+        del channel.current  # it holds the caller's array
         channel.turn = (channel.turn + 1) % 2**32
         problem = None
         try:
