@@ -17,7 +17,7 @@ struct Dense {
 
   static BPS_DEVICE Values read(const Task& task, const Run& run, uint32_t word) {
     const Wire wire(task.format.values, word);
-    Values x = load(task.body, task.format.values, run, run.present);
+    Values x = load(task.body, task.format.values, run);
     BPS_EACH(e) x.at[e] = wire.incoming(x.at[e]);
     return x;
   }

@@ -129,8 +129,7 @@ struct Queue::Parts {
     if (bins > 0) require(cudaMemsetAsync(histograms.get(bins), 0, 4 * bins, on), "clearing");
     for (const Launch& launch : launches) {
       Work work{reinterpret_cast<const Task*>(there),
-                reinterpret_cast<const Share*>(there + shares_at) + launch.first,
-                launch.step->pass};
+                reinterpret_cast<const Share*>(there + shares_at) + launch.first};
       void* arguments[] = {&work};
       require(cudaLaunchKernel(reinterpret_cast<const void*>(launch.step->kernel),
                                dim3(unsigned(launch.count)), dim3(kThreads), arguments, 0, on),
@@ -149,8 +148,8 @@ struct Queue::Parts {
   Buffer<uint8_t, true> pinned;
   Buffer<uint8_t> mirror;
   Buffer<double> partials;
-  Buffer<uint32_t> indices, histograms;
-  Buffer<uint2> masks;
+  Buffer<uint32_t> indices, histograms, candidates;
+  Buffer<uint2> peaks;
   Buffer<uint64_t> counts;
 
   std::vector<Task> tasks;
@@ -185,11 +184,14 @@ void Queue::encode(std::vector<Encoding>& encodings) {
   share_out(parts.partials, tasks, &Task::partials,
             [](const Task& task) { return is_measured(task) ? task.runs : 0; });
   share_out(parts.indices, tasks, &Task::indices, [](const Task& task) { return task.format.k; });
-  share_out(parts.counts, tasks, &Task::counts, tiles<Codec::topk>);
-  share_out(parts.masks, tasks, &Task::masks,
-            [](const Task& task) { return tiles<Codec::topk>(task) * kThreads; });
-  const size_t bins = share_out(parts.histograms, tasks, &Task::histogram,
-                                [](const Task& task) { return one_for_topk(task) * kBins; });
+  share_out(parts.counts, tasks, &Task::counts, stretches);
+  share_out(parts.candidates, tasks, &Task::candidates,
+            [](const Task& task) { return stretches(task) * kThreads; });
+  share_out(parts.peaks, tasks, &Task::peaks,
+            [](const Task& task) { return tiles<Codec::topk>(task) * kThreads * 2; });
+  const size_t bins = share_out(parts.histograms, tasks, &Task::histograms, [](const Task& task) {
+    return is(task, Codec::topk) ? kHistograms * kBins : 0;
+  });
   parts.run(true, bins);
 
   for (size_t i = 0; i < tasks.size(); ++i) {

@@ -100,7 +100,7 @@ BPS_KERNEL write_runs(Work work) {
   const Run run(work);
   // A flagged partition's body and state are both thrown away.
   if (run.whole_warp_is_idle() || (task.found->non_finite && !task.format.plain)) return;
-  Values x = take_again(task, run, run.present);
+  Values x = take_again(task, run);
   Coder::write(task, run, get_word(task, run.unit), x);
   keep(task, run, x);
 }

@@ -13,7 +13,6 @@ namespace bps::cuda {
 struct Step {
   void (*kernel)(Work);
   size_t (*blocks)(const Task&);  // 0 where the step is not for that task
-  unsigned pass = 0;
 };
 
 constexpr size_t rounded_up(size_t count, size_t each) { return (count + each - 1) / each; }
@@ -55,9 +54,12 @@ template <Codec codec>
 size_t small_tiles(const Task& task) { return has_small_blocks(task) ? tiles<codec>(task) : 0; }
 
 inline size_t unscaled_tiles(const Task& task) { return is_unscaled(task) ? task.tiles : 0; }
-inline size_t one_for_topk(const Task& task) { return is(task, Codec::topk); }
 inline size_t values(const Task& task) { return rounded_up(task.format.k, kThreads); }
 inline size_t drawn_values(const Task& task) { return is(task, Codec::randomk) ? values(task) : 0; }
+
+inline size_t stretches(const Task& task) {
+  return is(task, Codec::topk) ? rounded_up(task.format.n, kStretch * kThreads) : 0;
+}
 
 inline size_t float16_values(const Task& task) {
   return task.format.values == Type::float16 ? values(task) : 0;
@@ -83,15 +85,12 @@ const std::vector<Step> kEncoding = {
     {write_runs<Quantize>, tiles_read_again<Codec::quantize>},
     {write_runs<Dithering>, tiles_read_again<Codec::dithering>},
 
-    {count_digits<true>, tiles<Codec::topk>, 0},
-    {choose_digit, one_for_topk, 0},
-    {count_digits<false>, tiles<Codec::topk>, 1},
-    {choose_digit, one_for_topk, 1},
-    {count_digits<false>, tiles<Codec::topk>, 2},
-    {choose_digit, one_for_topk, 2},
-    {mark_the_largest, tiles<Codec::topk>},
-    {sum_counts, one_for_topk},
-    {list_indices, tiles<Codec::topk>},
+    {note_peaks, tiles<Codec::topk>},
+    {count_digits<0>, stretches},
+    {count_digits<1>, stretches},
+    {count_digits<2>, stretches},
+    {count_the_largest, stretches},
+    {list_indices, stretches},
     {pack_indices, index_bytes},
 
     {draw_positions, drawn_values},

@@ -15,18 +15,18 @@ BPS_DEVICE void clear_the_absent(Values& x, const Run& run) {
 BPS_DEVICE Values take(const Task& task, const Run& run) {
   const float scale = task.scale, mu = task.mu, ratio = task.ratio, owed = task.owed;
   float *const momentum = task.momentum, *const residual = task.residual;
-  Values x = load(task.data, task.type, run, run.present);
+  Values x = load(task.data, task.type, run);
   // Two arrays' loads are under way together. Three would not fit the registers.
   Values state{};
   if (momentum || residual) {
-    state = load(momentum ? momentum : residual, Type::float32, run, run.present);
+    state = load(momentum ? momentum : residual, Type::float32, run);
   }
   BPS_EACH(e) x.at[e] *= scale;
   if (momentum) {
     BPS_EACH(e) state.at[e] = mu * state.at[e] + x.at[e];
     BPS_EACH(e) x.at[e] += mu * state.at[e];
     store(momentum, Type::float32, run, state);
-    if (residual) state = load(residual, Type::float32, run, run.present);
+    if (residual) state = load(residual, Type::float32, run);
   }
   if (residual) {
     if (owed != 0) BPS_EACH(e) state.at[e] -= with_sign_of(state.at[e], owed);
@@ -47,13 +47,13 @@ BPS_DEVICE void keep(const Task& task, const Run& run, const Values& x) {
 
 // x in a later pass. It was kept in the residual, or else follows from the new momentum, so no
 // codec needs room for a copy.
-BPS_DEVICE Values take_again(const Task& task, const Run& run, uint32_t wanted) {
-  if (task.residual) return load(task.residual, Type::float32, run, wanted);
+BPS_DEVICE Values take_again(const Task& task, const Run& run) {
+  if (task.residual) return load(task.residual, Type::float32, run);
   const float scale = task.scale, mu = task.mu;
-  Values x = load(task.data, task.type, run, wanted);
+  Values x = load(task.data, task.type, run);
   BPS_EACH(e) x.at[e] *= scale;
   if (task.momentum) {
-    const Values m = load(task.momentum, Type::float32, run, wanted);
+    const Values m = load(task.momentum, Type::float32, run);
     BPS_EACH(e) x.at[e] += mu * m.at[e];
   }
   clear_the_absent(x, run);

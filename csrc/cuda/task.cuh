@@ -17,13 +17,18 @@ constexpr unsigned kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp, kAllLa
 // for its share of a run.
 #define BPS_KERNEL __global__ void __launch_bounds__(kThreads, 2)
 
+// How far top-k's search for the k-th largest key has come.
+struct Cut {
+  uint32_t threshold;  // the digits that are known
+  uint32_t greater;    // how many keys lie above all that have those digits
+};
+
 // What encoding finds out about a partition. It starts as zeros.
 struct Findings {
   uint32_t word;  // the header's last
   uint32_t non_finite;
-  uint32_t largest;    // key, of a sparse codec's values
-  uint32_t threshold;  // top-k: the digits of the k-th largest key that are known so far
-  uint32_t greater;    // top-k: how many keys lie above all that have those digits
+  uint32_t largest;  // key, of a sparse codec's values
+  Cut cuts[2];       // a kernel reads one, and writes the other for the next
 };
 
 // One partition. The elements that share a scale are a unit: a block of the codec's, or else all.
@@ -46,12 +51,15 @@ struct Task {
   Positions positions;
   EliasFano packing;
 
-  double* partials;     // for each run
-  uint32_t* indices;    // k of them, ascending
-  uint32_t* starts;     // in decoding: how many indices lie before each tile, and before the end
-  uint32_t* histogram;  // these three are top-k's
-  uint2* masks;
-  uint64_t* counts;
+  double* partials;   // for each run
+  uint32_t* indices;  // k of them, ascending
+  uint32_t* starts;   // in decoding: how many indices lie before each tile, and before the end
+
+  // Top-k's.
+  uint32_t* histograms;
+  uint2* peaks;          // for each stretch, each lane's four
+  uint32_t* candidates;  // for each stretch, a bit for each quad
+  uint64_t* counts;      // for each thread block
 };
 
 // A thread block's part of a task.
@@ -62,7 +70,6 @@ struct Share {
 struct Work {
   const Task* tasks;
   const Share* shares;
-  unsigned pass;  // for a kernel that runs several times
 
   BPS_DEVICE const Task& task() const { return tasks[shares[blockIdx.x].task]; }
   BPS_DEVICE uint32_t number() const { return shares[blockIdx.x].number; }

@@ -50,30 +50,30 @@ BPS_DEVICE bool in_vectors(const void* start, Type type, const Run& run) {
   return run.length % 4 == 0 && (reinterpret_cast<uintptr_t>(start) & (4 * width(type) - 1)) == 0;
 }
 
-// Those elements that are `wanted`, and perhaps their neighbours. The rest are zeros.
+// The lane's elements, and zeros where the run has none.
 // All loads come before the first use, so that they are under way together.
-BPS_DEVICE Values load(const void* data, Type type, const Run& run, uint32_t wanted) {
+BPS_DEVICE Values load(const void* data, Type type, const Run& run) {
   const char* const start = static_cast<const char*>(data) + run.first * width(type);
   Values x;
   if (!in_vectors(start, type, run)) {
     if (type == Type::float32) {
-      BPS_EACH(e) x.at[e] = wanted >> e & 1 ? read(start, Type::float32, place_of(e)) : 0;
+      BPS_EACH(e) x.at[e] = run.present >> e & 1 ? read(start, Type::float32, place_of(e)) : 0;
     } else {
       const uint16_t* const halves = reinterpret_cast<const uint16_t*>(start);
-      BPS_EACH(e) x.at[e] = widen(wanted >> e & 1 ? halves[place_of(e)] : 0, type);
+      BPS_EACH(e) x.at[e] = widen(run.present >> e & 1 ? halves[place_of(e)] : 0, type);
     }
   } else if (type == Type::float32) {
     const float4* const quads = reinterpret_cast<const float4*>(start) + member();
     BPS_EACH_QUAD(q) {
       float4 quad{};
-      if (wanted >> 4 * q & 15) quad = quads[q * kTeam];
+      if (run.present >> 4 * q & 15) quad = quads[q * kTeam];
       float* const at = x.at + 4 * q;
       at[0] = quad.x, at[1] = quad.y, at[2] = quad.z, at[3] = quad.w;
     }
   } else {
     const uint2* const quads = reinterpret_cast<const uint2*>(start) + member();
     uint2 raw[kQuads] = {};
-    BPS_EACH_QUAD(q) if (wanted >> 4 * q & 15) raw[q] = quads[q * kTeam];
+    BPS_EACH_QUAD(q) if (run.present >> 4 * q & 15) raw[q] = quads[q * kTeam];
     BPS_EACH(e) x.at[e] = widen((e & 2 ? raw[e / 4].y : raw[e / 4].x) >> e % 2 * 16, type);
   }
   return x;
@@ -110,12 +110,13 @@ BPS_DEVICE uint32_t transposed(uint32_t bits) {
 }
 
 // What the block's earlier threads hold in all. A kernel may call this again at once.
-BPS_DEVICE uint64_t sum_before(uint64_t own, uint64_t& total) {
-  __shared__ uint64_t of_warps[kWarps];
+template <class T>
+BPS_DEVICE T sum_before(T own, T& total) {
+  __shared__ T of_warps[kWarps];
   const unsigned lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  uint64_t sum = own;
+  T sum = own;
   BPS_UNROLL for (unsigned step = 1; step < kWarp; step *= 2) {
-    const uint64_t earlier = __shfl_up_sync(kAllLanes, sum, step);
+    const T earlier = __shfl_up_sync(kAllLanes, sum, step);
     if (lane >= step) sum += earlier;
   }
   if (lane == kWarp - 1) of_warps[warp] = sum;

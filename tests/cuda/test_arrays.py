@@ -211,7 +211,7 @@ def test_an_error_of_cudas_is_an_exception_and_fails_a_job(alone, call, status, 
 
 
 @gpu.needs_the_emulated_device
-@pytest.mark.parametrize(("codec", "launches"), [("onebit", 3), ("topk", 12), ("quantize-4", 2)])
+@pytest.mark.parametrize(("codec", "launches"), [("onebit", 3), ("topk", 9), ("quantize-4", 2)])
 def test_partitions_share_launches_and_only_payloads_cross_the_bus(codec, launches):
     size = 300_000
     compressor = bps.Compressor(size, partition_bytes=40_000, **CODECS[codec], **STATEFUL)

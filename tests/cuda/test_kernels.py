@@ -61,6 +61,17 @@ def test_a_partition_of_more_tiles_than_a_block_has_threads(codec):
     assert_array_equal(twins.decompress(twins.compress(x)), through_codec(x, CODECS[codec]))
 
 
+@pytest.mark.parametrize("k", [0.0005, 0.01, 0.3])
+@pytest.mark.parametrize("state", STATES, ids=["no state", "residual", "momentum", "both"])
+def test_topk_finds_large_keys_that_share_quads_among_zeros_and_denormals(k, state):
+    """Its bound counts each quad once, and it never loads a quad of zeros until it needs ties."""
+    x = gradient(70_003, 0) * np.repeat(gradient(17_501, 1) > 2, 4)[:70_003]
+    x[5::1001] = 1e-44
+    twins = gpu.Twins(x.size, compressor="topk", k=k, **state)
+    for step in range(2):
+        twins.decompress(twins.compress(np.roll(x, step)))
+
+
 def test_sums_run_in_the_cpus_order():
     """The large terms put the mean just between two float32. Each small one is lost beside them,
     so where they land decides which way it rounds."""

@@ -14,6 +14,7 @@
 #define __shared__ static  // one block runs at a time, and finds what the last one left
 
 struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
 
 struct dim3 {
