@@ -48,8 +48,8 @@ BPS_INLINE Words lane_numbers() {
 }
 
 // Onebit's value for x.
-BPS_INLINE Floats with_sign_of(Floats x, float magnitude) {
-  return (Floats)((Words)(Floats{} + magnitude) ^ ((Words)(x < 0) & ~kMagnitudeBits));
+BPS_INLINE Floats with_sign_of(Floats x, Floats magnitude) {
+  return (Floats)((Words)magnitude ^ ((Words)(x < 0) & ~kMagnitudeBits));
 }
 
 // Rounds to nearest, ties to even, but never from a finite number to Inf.

@@ -51,7 +51,7 @@ BPS_INLINE bool encode_signs(const From& source, const Format& format, const Inp
 }
 
 bool encode_onebit(const Format& format, const Input& in, Header& header, uint8_t* body) {
-  return encode_signs(Source(in, in.residual), format, in, header, body);
+  return encode_signs(Source<true>(in, in.residual), format, in, header, body);
 }
 
 // A server's x, in one pass over its residual.
@@ -69,7 +69,7 @@ struct SumOfSigns {
     return with_signs(magnitudes[j], signs[j] + i / 8, count);
   }
 
-  Source source;
+  Source<true> source;
   size_t terms;
   Floats magnitudes[kFewPayloads] = {};
   const uint8_t* signs[kFewPayloads] = {};
@@ -77,7 +77,7 @@ struct SumOfSigns {
 
 bool reduce_signs(const Format& format, const Checked* payloads, size_t count, const Input& in,
                   Header& header, uint8_t* body) {
-  SumOfSigns sum{Source(in, in.residual), count};
+  SumOfSigns sum{Source<true>(in, in.residual), count};
   for (size_t j = 0; j < count; ++j) {
     sum.magnitudes[j] += payloads[j].header.magnitude;
     sum.signs[j] = payloads[j].body;
@@ -105,7 +105,7 @@ bool encode_onebit_blocks(const Format& format, const Input& in, uint8_t* body) 
     if (!residual) continue;
     BPS_FOR_GROUPS(length, {
       Group x = load(residual, Type::float32, first + i, count);
-      BPS_EACH(v) x.at[v] -= with_sign_of(x.at[v], scale);
+      BPS_EACH(v) x.at[v] -= with_sign_of(x.at[v], Floats{} + scale);
       store(residual, Type::float32, first + i, count, x);
     })
   }

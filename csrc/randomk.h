@@ -7,22 +7,26 @@ bool encode_randomk(const Format& format, const Input& in, Header& header, uint8
   float* const values = work.values.get(k + 1);
   Positions(format.key, header.round, n, k).write(indices);
 
-  // A stretch at a time, so that the values are picked while they are in the cache.
-  constexpr size_t kStretch = 4096;
+  // A stretch at a time, so that the values are picked, and cleared, while they are in the cache.
+  constexpr size_t kStretch = 2048;
   float* const residual = in.residual;
   float stretch[kStretch];
   const Source source(in, residual);
   Ints largest{};
-  size_t j = 0;
-  BPS_FOR_GROUPS(n, {
-    const Group x = source.take(i, count);
-    BPS_EACH(v) largest = larger(largest, keys_of(x.at[v]));
-    store(stretch, Type::float32, i % kStretch, kGroup, x);
-    if (const size_t stop = i + count; stop % kStretch == 0 || stop == n) {
-      for (; j < k && indices[j] < stop; ++j) values[j] = stretch[indices[j] % kStretch];
+  for (size_t first = 0, j = 0; first < n; first += kStretch) {
+    const size_t length = std::min(size_t{kStretch}, n - first);
+    BPS_FOR_GROUPS(length, {
+      const Group x = source.take(first + i, count);
+      BPS_EACH(v) largest = larger(largest, keys_of(x.at[v]));
+      if (!residual) store(stretch, Type::float32, i, kGroup, x);
+    })
+    float* const kept = residual ? residual + first : stretch;
+    for (; j < k && indices[j] < first + length; ++j) {
+      values[j] = std::exchange(kept[indices[j] - first], 0.0f);
     }
-  })
+  }
   if (largest_lane(largest) >= kInfinityBits) return false;
-  encode_sparse(format, values, indices, residual, header, body, work);
+  const bool rounded = format.values != Type::float32;
+  encode_sparse(format, values, indices, rounded ? residual : nullptr, header, body, work);
   return true;
 }

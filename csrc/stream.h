@@ -1,7 +1,8 @@
 // The two ends of every codec. Memory traffic is what a kernel costs, so scale, momentum and
-// residual are applied to a group on its way into the codec's first pass. Their branches go the
-// same way for a whole partition, and cost next to nothing.
+// residual are applied to a group on its way into the codec's first pass.
 
+// It must be `owing` wherever it may read the residual of onebit without blocks: see Input::owed.
+template <bool owing = false>
 class Source {
  public:
   // `keep` receives x, and may be the residual or null.
@@ -9,22 +10,31 @@ class Source {
       : data_(in.data), type_(in.type), momentum_(in.momentum),
         residual_(in.residual == in.data ? nullptr : in.residual),
         keep_(keep == in.data ? nullptr : keep), scale_(float(in.scale)),
-        divisor_(float(in.divisor)), mu_(in.mu),
-        ratio_(in.ratio), owed_(in.residual && in.owed ? *in.owed : 0),
-        scaled_(scale_ != 1), divided_(divisor_ != 1), owing_(owed_ != 0) {}
+        divisor_(float(in.divisor)), mu_(in.mu), ratio_(in.ratio),
+        owed_(Floats{} + (owing && in.residual && in.owed ? *in.owed : 0)),
+        usual_(type_ == Type::float32 && divisor_ == 1 && !momentum_ && residual_),
+        prefetching_(gains_from_prefetching()) {}
 
   // Returns x, followed by zeros, and advances the momentum.
   BPS_INLINE Group take(size_t i, size_t count) const {
-    prefetch_group(data_, (i + kAhead) * width(type_));
+    // The general way's branches predict well, but so many instructions fall behind memory.
+    if (count == kGroup && __builtin_expect(usual_, 1)) {
+      if (prefetching_) {
+        prefetch_group(data_, (i + kAhead) * 4);
+        prefetch_group(residual_, (i + kAhead) * 4);
+      }
+      Group x = load(data_, Type::float32, i, count);
+      BPS_EACH(v) x.at[v] *= scale_;
+      return kept(i, count, with_residual(i, count, x));
+    }
+    if (prefetching_) prefetch_group(data_, (i + kAhead) * width(type_));
     return take(i, count, load(data_, type_, i, count));
   }
 
   // The same, with these elements for the input's own.
   BPS_INLINE Group take(size_t i, size_t count, const Group& given) const {
-    prefetch_state(i + kAhead);
-    const Group x = compute<true>(i, count, given);
-    if (keep_) store(keep_, Type::float32, i, count, x);
-    return x;
+    if (prefetching_) prefetch_state(i + kAhead);
+    return kept(i, count, compute<true>(i, count, given));
   }
 
   // Returns x for a whole group, and changes nothing.
@@ -53,21 +63,29 @@ class Source {
     if (residual_) prefetch_group(residual_, i * 4);
   }
 
+  BPS_INLINE Group kept(size_t i, size_t count, const Group& x) const {
+    if (keep_) store(keep_, Type::float32, i, count, x);
+    return x;
+  }
+
+  BPS_INLINE Group with_residual(size_t i, size_t count, Group x) const {
+    Group e = load(residual_, Type::float32, i, count);
+    if (owing) BPS_EACH(v) e.at[v] -= with_sign_of(e.at[v], owed_);
+    BPS_EACH(v) x.at[v] += ratio_ * e.at[v];
+    return x;
+  }
+
   template <bool advance>
   BPS_INLINE Group compute(size_t i, size_t count, Group x) const {
-    if (scaled_) BPS_EACH(v) x.at[v] *= scale_;
-    if (divided_) BPS_EACH(v) x.at[v] /= divisor_;
+    if (scale_ != 1) BPS_EACH(v) x.at[v] *= scale_;
+    if (divisor_ != 1) BPS_EACH(v) x.at[v] /= divisor_;
     if (momentum_) {
       Group m = load(momentum_, Type::float32, i, count);
       BPS_EACH(v) m.at[v] = mu_ * m.at[v] + x.at[v];
       BPS_EACH(v) x.at[v] += mu_ * m.at[v];
       if (advance) store(momentum_, Type::float32, i, count, m);
     }
-    if (residual_) {
-      Group e = load(residual_, Type::float32, i, count);
-      if (owing_) BPS_EACH(v) e.at[v] -= with_sign_of(e.at[v], owed_);
-      BPS_EACH(v) x.at[v] += ratio_ * e.at[v];
-    }
+    if (residual_) x = with_residual(i, count, x);
     if (count < kGroup) {
       float valid[kGroup];
       store(valid, Type::float32, 0, kGroup, x);
@@ -79,8 +97,9 @@ class Source {
   const void* data_;
   Type type_;
   float *momentum_, *residual_, *keep_;
-  float scale_, divisor_, mu_, ratio_, owed_;
-  bool scaled_, divided_, owing_;
+  float scale_, divisor_, mu_, ratio_;
+  Floats owed_;
+  bool usual_, prefetching_;
 };
 
 class GeneralSink {
@@ -174,7 +193,7 @@ BPS_INLINE float* room_for_x(const Input& in, size_t n, Workspace& work) {
 
 // Writes all of x to `keep`, and returns its largest key.
 uint32_t materialize(const Input& in, size_t n, float* keep) {
-  const Source source(in, keep);
+  const Source<true> source(in, keep);
   Ints largest{};
   BPS_FOR_GROUPS(n, {
     const Group x = source.take(i, count);

@@ -3,6 +3,9 @@
 // One run's.
 class Sums {
  public:
+  // Written out, or GCC clears them with `rep stos`, which is slow to start.
+  BPS_INLINE Sums() { BPS_EACH(v) at_[2 * v] = at_[2 * v + 1] = Doubles{}; }
+
   BPS_INLINE void add_magnitudes(const Group& x) {
     BPS_EACH(v) {
       const Floats magnitude = (Floats)keys_of(x.at[v]);
@@ -30,7 +33,7 @@ class Sums {
   }
 
  private:
-  Doubles at_[2 * kVectors] = {};
+  Doubles at_[2 * kVectors];
 };
 
 class Total {

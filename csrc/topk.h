@@ -11,7 +11,7 @@ class Candidates {
         keys_(work.keys.get(capacity + kGroup)), k_(k), capacity_(capacity) {}
 
   // One pass over the partition. Returns whether the first k candidates are now the answer.
-  BPS_INLINE bool gather(const Source& source, size_t n, uint32_t threshold) {
+  BPS_INLINE bool gather(const Source<>& source, size_t n, uint32_t threshold) {
     Ints bar = Ints{} + (int32_t(threshold) - 1);
     size_t found = 0;
     float lanes[kGroup + 1] = {};
@@ -56,7 +56,7 @@ class Candidates {
 
 // Whole groups, one from each of equal stretches: a cache line costs the same however much of
 // it is read. Returns the number of keys, or 0 where a sample would not pay.
-size_t sample_keys(const Source& source, size_t n, Workspace& work) {
+size_t sample_keys(const Source<>& source, size_t n, Workspace& work) {
   constexpr size_t kMostGroups = 256, kLeastSpacing = 8;
   const size_t groups = std::min(n / kGroup / kLeastSpacing, size_t{kMostGroups});
   if (groups == 0) return 0;

@@ -152,7 +152,8 @@ def _others(
 
 def _add_speed_up(size: int, threads: int, rounds: int) -> float:
     """What memory allows these threads to gain."""
-    a, b = np.ones((2, size), np.float32)
+    # Not two rows of one array: NumPy takes arrays that touch to overlap, and adds them slowly.
+    a, b = np.ones(size, np.float32), np.ones(size, np.float32)
     shares = np.array_split(a, threads), np.array_split(b, threads)
     ratios = []
     with ThreadPoolExecutor(threads) as pool:
