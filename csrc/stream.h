@@ -12,20 +12,17 @@ class Source {
         keep_(keep == in.data ? nullptr : keep), scale_(float(in.scale)),
         divisor_(float(in.divisor)), mu_(in.mu), ratio_(in.ratio),
         owed_(Floats{} + (owing && in.residual && in.owed ? *in.owed : 0)),
-        usual_(type_ == Type::float32 && divisor_ == 1 && !momentum_ && residual_),
+        usual_(type_ == Type::float32 && divisor_ == 1),
         prefetching_(gains_from_prefetching()) {}
 
   // Returns x, followed by zeros, and advances the momentum.
   BPS_INLINE Group take(size_t i, size_t count) const {
     // The general way's branches predict well, but so many instructions fall behind memory.
     if (count == kGroup && __builtin_expect(usual_, 1)) {
-      if (prefetching_) {
-        prefetch_group(data_, (i + kAhead) * 4);
-        prefetch_group(residual_, (i + kAhead) * 4);
-      }
+      if (prefetching_) prefetch(i + kAhead, 4);
       Group x = load(data_, Type::float32, i, count);
       BPS_EACH(v) x.at[v] *= scale_;
-      return kept(i, count, with_residual(i, count, x));
+      return kept(i, count, with_state<true>(i, count, x));
     }
     if (prefetching_) prefetch_group(data_, (i + kAhead) * width(type_));
     return take(i, count, load(data_, type_, i, count));
@@ -42,10 +39,7 @@ class Source {
     return compute<false>(i, kGroup, load(data_, type_, i, kGroup));
   }
 
-  BPS_INLINE void prefetch(size_t i) const {
-    prefetch_group(data_, i * width(type_));
-    prefetch_state(i);
-  }
+  BPS_INLINE void prefetch(size_t i) const { prefetch(i, width(type_)); }
 
  private:
   // In elements. Further gains little, and three streams this long still fit a 32 KB cache.
@@ -63,15 +57,29 @@ class Source {
     if (residual_) prefetch_group(residual_, i * 4);
   }
 
+  BPS_INLINE void prefetch(size_t i, size_t width) const {
+    prefetch_group(data_, i * width);
+    prefetch_state(i);
+  }
+
   BPS_INLINE Group kept(size_t i, size_t count, const Group& x) const {
     if (keep_) store(keep_, Type::float32, i, count, x);
     return x;
   }
 
-  BPS_INLINE Group with_residual(size_t i, size_t count, Group x) const {
-    Group e = load(residual_, Type::float32, i, count);
-    if (owing) BPS_EACH(v) e.at[v] -= with_sign_of(e.at[v], owed_);
-    BPS_EACH(v) x.at[v] += ratio_ * e.at[v];
+  template <bool advance>
+  BPS_INLINE Group with_state(size_t i, size_t count, Group x) const {
+    if (momentum_) {
+      Group m = load(momentum_, Type::float32, i, count);
+      BPS_EACH(v) m.at[v] = mu_ * m.at[v] + x.at[v];
+      BPS_EACH(v) x.at[v] += mu_ * m.at[v];
+      if (advance) store(momentum_, Type::float32, i, count, m);
+    }
+    if (residual_) {
+      Group e = load(residual_, Type::float32, i, count);
+      if (owing) BPS_EACH(v) e.at[v] -= with_sign_of(e.at[v], owed_);
+      BPS_EACH(v) x.at[v] += ratio_ * e.at[v];
+    }
     return x;
   }
 
@@ -79,13 +87,7 @@ class Source {
   BPS_INLINE Group compute(size_t i, size_t count, Group x) const {
     if (scale_ != 1) BPS_EACH(v) x.at[v] *= scale_;
     if (divisor_ != 1) BPS_EACH(v) x.at[v] /= divisor_;
-    if (momentum_) {
-      Group m = load(momentum_, Type::float32, i, count);
-      BPS_EACH(v) m.at[v] = mu_ * m.at[v] + x.at[v];
-      BPS_EACH(v) x.at[v] += mu_ * m.at[v];
-      if (advance) store(momentum_, Type::float32, i, count, m);
-    }
-    if (residual_) x = with_residual(i, count, x);
+    x = with_state<advance>(i, count, x);
     if (count < kGroup) {
       float valid[kGroup];
       store(valid, Type::float32, 0, kGroup, x);
