@@ -9,6 +9,7 @@
 #include "dense.h"
 #include "sparse.h"
 #include "onebit.h"
+#include "select.h"
 #include "topk.h"
 #include "randomk.h"
 #include "dithering.h"

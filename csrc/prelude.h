@@ -6,7 +6,6 @@
 
 #include "payload.h"
 #include "random.h"
-#include "select.h"
 
 #define BPS_INLINE inline __attribute__((always_inline))
 
