@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
 
@@ -50,12 +51,18 @@ def targets(nvcc: str) -> list[str]:
 
 
 class Build(build_ext):
+    def build_extensions(self) -> None:
+        with ThreadPoolExecutor() as pool:  # nvcc runs beside the host's compiler
+            if (last := self.extensions[-1]).name == CUDA:
+                self.nvcc = pool.submit(self.compile_cuda, last)
+            super().build_extensions()
+
     def build_extension(self, extension: Extension) -> None:
         if extension.name != CUDA:
             super().build_extension(extension)
             return
         try:
-            self.compile_cuda(extension)
+            self.nvcc.result()
             super().build_extension(extension)
         except Exception as error:
             if FORCED:

@@ -29,12 +29,13 @@ system_packages() {
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}" >/dev/null
 }
 
-# Prints a Python that can build the extension. Those that MXNet suits best come first.
+# Prints a Python that can build the extension. Those that MXNet suits best come first, and
+# the system's before one from pyenv, which is a quarter slower without profile-guided optimisation.
 find_python() {
   local python check='
 import ensurepip, os, sys, sysconfig
 sys.exit(sys.version_info < (3, 10) or not os.path.exists(sysconfig.get_path("include") + "/Python.h"))'
-  for python in ${PYTHON:-python3.11 python3.10 python3.12 python3}; do
+  for python in ${PYTHON:-/usr/bin/python3.11 python3.11 python3.10 python3.12 python3}; do
     if "$python" -c "$check" 2>/dev/null; then
       echo "$python"
       return
