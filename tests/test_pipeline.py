@@ -73,6 +73,21 @@ def test_small_tensors_share_a_message_but_not_their_statistics(stalled):
     assert job.stats().sent_bytes == link.bytes
 
 
+@pytest.mark.parametrize("seconds", [0, 1e-9])
+def test_a_poll_returns_when_its_time_is_up(seconds):
+    link, polls = LocalWorkerLink(), []
+
+    def keep_polling():
+        for _ in range(10_000):
+            link.wake()
+            polls.extend([link.poll(seconds), link.poll(seconds)])
+
+    thread = threading.Thread(target=keep_polling, daemon=True)
+    thread.start()
+    thread.join(30)
+    assert (len(polls), any(polls)) == (20_000, False)
+
+
 def test_partitions_are_spread_by_bytes_and_stay_where_they_are():
     placer, loads = Placer(3), np.zeros(3)
     placer.place(PlacementRequest("a large broadcast", [10**9], False))

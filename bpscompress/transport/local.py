@@ -20,11 +20,12 @@ class End(Generic[Event]):
         self._failures = failures
 
     def poll(self, seconds: float) -> list[Event]:
-        events = []
-        with suppress(Empty):
-            events.append(self.inbox.get(timeout=seconds))
-        while not self.inbox.empty():
-            events.append(self.inbox.get())
+        # Before Python 3.13, a SimpleQueue that has not been found empty since its last item may
+        # wait for ever, whatever the timeout.
+        events = self._drain()
+        if seconds > 0 and not events:
+            with suppress(Empty):
+                events = [self.inbox.get(timeout=seconds), *self._drain()]
         if self._failures:
             raise self._first_failure()
         return [event for event in events if event is not None]
@@ -35,6 +36,14 @@ class End(Generic[Event]):
     def fail(self, reason: str, lost: bool = False) -> JobError:
         self._failures.append((PeerLost if lost else JobError)(reason))
         return self._first_failure()
+
+    def _drain(self) -> list[Event | None]:
+        events = []
+        try:
+            while True:
+                events.append(self.inbox.get_nowait())
+        except Empty:
+            return events
 
     def _first_failure(self) -> JobError:
         return type(self._failures[0])(*self._failures[0].args)
