@@ -5,6 +5,7 @@ that is stuck has none.
 """
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -22,7 +23,8 @@ def report(folder: str | None, local_rank: int, standing: Standing, cause: str =
     if folder:
         jobs = read(folder, local_rank).jobs + (standing == "joined")
         with suppress(OSError):
-            draft = Path(folder, f"worker-{local_rank}.new")
+            # A benchmark's workers share both the folder and the local rank.
+            draft = Path(folder, f"worker-{local_rank}.{os.getpid()}")
             draft.write_text(json.dumps(Report(standing, jobs, cause)))
             draft.replace(draft.with_suffix(""))
 
