@@ -22,7 +22,10 @@ CODECS = ["none", "quantize-4", "onebit", "topk-1%"]
 
 def ask(command: str) -> dict:
     words = [sys.executable, "-m", "bpscompress", *command.split(), "--json"]
-    return json.loads(subprocess.run(words, capture_output=True, check=True).stdout)
+    done = subprocess.run(words, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"\n`bpscompress {command}` failed:\n{done.stderr}")
+    return json.loads(done.stdout)
 
 
 def ratio(setup: str, codec: str) -> float:
