@@ -110,7 +110,7 @@ class Scratch {
 
 struct Workspace {
   Scratch<float> x, values, sum;
-  Scratch<uint32_t> indices, sample, keys, all_indices;
+  Scratch<uint32_t> indices, sample, keys;
   Scratch<double> decoded;
 };
 

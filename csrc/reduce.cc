@@ -97,7 +97,7 @@ bool reduce_sparse(const Kernels& kernels, const Format& format, const Terms& te
 
   Format dense = format;
   dense.codec = Codec::none, dense.n = k;
-  float* const values = work.sum.get(count * k);
+  float* const values = work.values.get(count * k);  // until the codec runs
   for (size_t j = 0; j < count; ++j) {
     const Output out{values + j * k, Type::float32};
     kernels.decode(dense, terms[j].header, terms[j].body, nullptr, out, work);
@@ -133,7 +133,8 @@ bool reduce(KernelSet set, const Format& format, const Bytes* payloads, size_t c
             const Input& input, uint32_t round, uint8_t* result) {
   const StandardFloatMode mode;
   const Kernels& kernels = kernels_of(set);
-  uint32_t* const indices = workspace().all_indices.get(count * format.k);
+  // A sparse codec takes this room over, but runs only when all the payloads have been summed.
+  uint32_t* const indices = workspace().indices.get(count * format.k);
   Terms terms;
   bool finite = true;
   for (size_t j = 0; j < count; ++j) {
