@@ -22,7 +22,7 @@ from ..compression.partition import choose_kernels
 from ..exchange.server import Server
 from ..transport.scheduler import Scheduler
 from ..transport.server import ZmqServerLink
-from . import processes, roles
+from . import heap, processes, roles
 
 # If the worker had joined, the scheduler's word on its death comes first.
 _GRACE_SECONDS = 1.5
@@ -81,7 +81,7 @@ def main(role: str, worker: int, pipe: int, label: str) -> int:
             choose_kernels(settings.compute.kernels)
             link = ZmqServerLink(settings, cluster)
             lookout.job_runs = lambda: True
-            Server(link, settings).run()
+            Server(link, settings, heap.Trimmer()).run()
     except (ConfigError, JobError) as error:
         tell_worker(f"{error}\n")
         return 2 if isinstance(error, ConfigError) else 1

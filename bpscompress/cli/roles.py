@@ -1,6 +1,5 @@
 """A scheduler or a server as a process of its own."""
 
-import ctypes
 import signal
 from types import FrameType
 
@@ -12,10 +11,9 @@ from ..exchange.server import Server
 from ..transport import sockets
 from ..transport.scheduler import Scheduler
 from ..transport.server import ZmqServerLink
+from . import heap
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-_M_ARENA_MAX = -8
 
 
 class Signalled(BaseException):
@@ -45,16 +43,14 @@ def run_scheduler(fd: int | None = None) -> int:
 def run_server() -> int:
     settings, cluster = _begin("server")
     choose_kernels(settings.compute.kernels)
-    Server(ZmqServerLink(settings, cluster), settings).run()
+    Server(ZmqServerLink(settings, cluster), settings, heap.Trimmer()).run()
     return 0
 
 
 def prepare(settings: Settings) -> None:
     start_logging(settings.log_level)
     sockets.allow_descriptors(2 * _limits.WORKERS)
-    # Pushes are allocated on ZeroMQ's thread, and results on ours. In one heap they share the room.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)
+    heap.share()
 
 
 def _begin(role: str) -> tuple[Settings, Cluster]:

@@ -101,6 +101,10 @@ class Aggregator:
         self._turns: dict[tuple[int, int], int] = {}  # of the last round that ended
         self._left: set[int] = set()
 
+    @property
+    def idle(self) -> bool:
+        return not self._open
+
     def receive(self, rank: int, message: memoryview, now: float) -> list[Round]:
         """Returns the rounds that this message completes."""
         complete = []

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 from .._errors import JobError
@@ -21,8 +22,11 @@ _COPIED_BELOW = 32768  # into each worker's own message
 
 
 class Server:
-    def __init__(self, link: ServerLink, settings: Settings) -> None:
-        self._link, self._timeout = link, settings.timeout
+    def __init__(
+        self, link: ServerLink, settings: Settings, at_rest: Callable[[], None] | None = None
+    ) -> None:
+        """`at_rest` is called after each turn that leaves no push waiting."""
+        self._link, self._timeout, self._at_rest = link, settings.timeout, at_rest
         kernels = choose_kernels(settings.compute.kernels)
         self._aggregator = Aggregator(link.workers, kernels, link.read_rate)
         self._tasks = Tasks(settings.compute.threads, link.wake)
@@ -39,6 +43,8 @@ class Server:
             next_check = 0.0
             while not self._link.stopped:
                 self._turn()
+                if self._at_rest and self._aggregator.idle:
+                    self._at_rest()
                 if (now := time.monotonic()) >= next_check:
                     next_check = now + 0.25
                     self._check_deadline(now)
@@ -91,7 +97,7 @@ class Server:
             self._flush()
 
     def _flush(self) -> None:
-        common = _joined(self._for_all)
+        common, self._for_all = _joined(self._for_all), []
         for rank in range(len(self._link.workers)) if common else list(self._outbox):
             own = self._outbox.pop(rank, [])
             if len(common) < _COPIED_BELOW:
@@ -100,7 +106,7 @@ class Server:
             if own:
                 self._link.send(rank, b"".join(own))
             self._link.send(rank, common)
-        self._for_all, self._summed, self._unsent = [], 0, 0
+        self._summed = self._unsent = 0
 
     def _check_deadline(self, now: float) -> None:
         waited, for_what, waiter = self._aggregator.longest_wait(now)

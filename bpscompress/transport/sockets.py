@@ -23,6 +23,7 @@ from .link import Bytes
 Socket = zmq.Socket[bytes]
 
 _COPY_BELOW = 65536
+_RECEIVE_BUFFER_BYTES = 8192  # ZeroMQ's; a longer message gets one of its own
 _LONGEST_MS = 2**31 - 1
 _FAREWELL_MS = 1000
 _RANDOM = "random-"
@@ -88,9 +89,8 @@ def receive(socket: Socket, most: int = 256) -> list[list[zmq.Frame]]:
 
 
 def kept(frame: zmq.Frame) -> memoryview:
-    """For a message that may wait long. A small one pins a larger buffer of ZeroMQ's thread, whose
-    memory no other thread can reuse."""
-    return memoryview(frame.bytes) if len(frame) < _COPY_BELOW else frame.buffer
+    """For a message that may wait long. A small one would pin the whole buffer that it came in."""
+    return memoryview(frame.bytes) if len(frame) < _RECEIVE_BUFFER_BYTES else frame.buffer
 
 
 def events(monitor: Socket) -> list[int]:
