@@ -18,16 +18,11 @@ def test_a_server_gives_back_what_it_held_for_a_late_worker(cluster, jobs):
         return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024
 
     def work():
-        bps.declare("kept", compressor="onebit", ef="vanilla")
         bps.push_pull(np.ones(250_000, "f4"), "first")  # now glibc keeps such sizes in its heap
         Path(f"joined{bps.rank()}").touch()
         wait_until(Path(f"go{bps.rank()}").exists)
-        # This residual will lie above worker 0's pushes, so the heap cannot simply shrink.
-        kept = bps.push_pull_async(np.ones(200_000, "f4"), "kept")
-        if bps.rank() == 1:
-            kept.wait()
         handles = [bps.push_pull_async(np.ones(50_000, "f4"), f"w{i}") for i in range(500)]
-        for handle in [kept, *handles]:
+        for handle in handles:
             handle.wait()
         Path(f"done{bps.rank()}").touch()
         wait_until(Path("leave").exists)

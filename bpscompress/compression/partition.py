@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from .user_kernel import UserKernel
 Array = NDArray[Any]
 
 _LARGEST_RATIO = float(np.finfo(np.float32).max)
+_OWN_PAGES_BYTES = 65536
 
 
 def choose_kernels(forced: str | None) -> str:
@@ -96,6 +98,11 @@ def on_host(floats: Array | Memory) -> Array:
 
 
 class Partition:
+    __slots__ = (
+        "_kernel", "_name", "_sender", "_spec", "_type", "_values",
+        "holds_integers", "nbytes", "payload_size", "size", "span", "state",
+    )  # fmt: skip
+
     def __init__(
         self,
         layout: Layout,
@@ -222,7 +229,12 @@ class Partition:
         return self._ratio(lr), residual
 
     def _here(self, floats: Array | Memory | None) -> Array:
-        return np.zeros(self.size, np.float32) if floats is None else on_host(floats)
+        if floats is not None:
+            return on_host(floats)
+        if self._sender or 4 * self.size < _OWN_PAGES_BYTES:
+            return np.zeros(self.size, np.float32)
+        # In a server's heap, residuals would cut the room for messages into many small holes.
+        return np.ndarray(self.size, np.float32, mmap.mmap(-1, 4 * self.size, mmap.MAP_PRIVATE))
 
     def _there(self, floats: Array | Memory | None, device: int) -> Memory:
         if isinstance(floats, Memory) and floats.device == device:

@@ -95,7 +95,8 @@ class Aggregator:
         self, workers: Sequence[str], kernels: str, read_rate: Callable[[int, int], float | None]
     ) -> None:
         self._workers, self._kernels, self._read_rate = workers, kernels, read_rate
-        self._signatures: dict[int, dict[int, Signature]] = {}  # by tensor, then rank
+        self._signatures: list[dict[int, Signature]] = [{} for _ in workers]  # by rank, then tensor
+        self._newest: dict[int, Signature] = {}  # by tensor
         self._partitions: dict[tuple[int, int], tuple[Signature, Partition]] = {}
         self._open: dict[tuple[int, int], Round] = {}  # the oldest first
         self._turns: dict[tuple[int, int], int] = {}  # of the last round that ended
@@ -144,13 +145,14 @@ class Aggregator:
         if len(entry.body) > _limits.SIGNATURE_BYTES or entry.tensor >= _limits.NAMES:
             raise ValueError("a signature is past the limits")
         signature = Signature.decode(bytes(entry.body))
-        by_rank = self._signatures.setdefault(entry.tensor, {})
         # Equal signatures share one object, so that the check on each push is one of identity.
-        by_rank[rank] = next((known for known in by_rank.values() if known == signature), signature)
+        if signature != self._newest.get(entry.tensor):
+            self._newest[entry.tensor] = signature
+        self._signatures[rank][entry.tensor] = self._newest[entry.tensor]
 
     def _push(self, rank: int, entry: wire.Entry, now: float) -> Round | None:
         who = self._workers[rank]
-        signature = self._signatures.get(entry.tensor, {}).get(rank)
+        signature = self._signatures[rank].get(entry.tensor)
         if entry.kind != wire.PUSH or signature is None or rank in self._left:
             raise ValueError("no push was due")
         if entry.partition >= _limits.PARTITIONS or not 0 <= entry.rate < math.inf:

@@ -3,7 +3,8 @@
 import json
 import math
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,12 @@ _LABELS = {
 }
 
 
+@lru_cache(256, typed=True)
+def _shared(value: Any) -> Any:
+    """One object for equal values: most of a model's tensors differ only in name and shape."""
+    return value
+
+
 @dataclass(frozen=True)
 class Signature:
     name: str
@@ -63,9 +70,10 @@ class Signature:
             values = None
         match values:
             case [
-                str(name), str(call), str(dtype), list(shape), int(step), int(least), str(spec),
-                bool(average), None | int() as root,
+                str() as name, str() as call, str() as dtype, list() as shape, int() as step,
+                int() as least, str() as spec, bool() as average, None | int() as root,
             ] if all(type(length) is int for length in shape):  # fmt: skip
+                call, dtype, step, least, spec = map(_shared, (call, dtype, step, least, spec))
                 signature = cls(name, call, dtype, tuple(shape), step, least, spec, average, root)
                 signature.check()
                 return signature
@@ -89,7 +97,7 @@ class Signature:
         step = self.partition_bytes
         if spec == PLAIN and dtype != np.float16:  # which has a scale for each partition
             step = min(step, _PLAIN_BYTES)
-        return Layout(self.name, spec, dtype, size, step)
+        return Layout(self.name, _shared(spec), dtype, size, step)
 
     def differences(self, who: str, other: "Signature", other_who: str) -> str:
         names = ["call"] if self.call != other.call else [field.name for field in fields(self)]
