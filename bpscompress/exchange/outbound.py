@@ -13,7 +13,8 @@ from .tasks import Tasks
 
 # Partitions share a message until it is this long, or they span this much memory. Long kernels push
 # Python out of the cache, so each message costs several times what it would without them.
-BATCH_BYTES, BATCH_SPAN = 262144, 4 << 20
+# A partition of the default size ends a message: longer ones raise a server's peak memory.
+BATCH_BYTES, BATCH_SPAN = 262144, 3 << 20
 # Of payloads, for all servers. Onebit's for ResNet-50 fit one launch.
 _LAUNCH_BYTES = 4 << 20
 _WINDOW_MESSAGES = 2  # for each server, however large they are

@@ -16,8 +16,8 @@ from .signature import SUM
 from .tasks import Tasks
 
 _FIRST_REMINDER_SECONDS = 15.0
-# Results wait for each other until this much has been summed, or this much is to be sent.
-_SUMMED_BYTES, _MESSAGE_BYTES = 24 << 20, 262144
+# Results wait for each other while less than this has been summed, and less than this is to go.
+_SUMMED_BYTES, _MESSAGE_BYTES = 24 << 20, 65536
 _COPIED_BELOW = 32768  # into each worker's own message
 
 
@@ -79,8 +79,8 @@ class Server:
         self._flush()
 
     def _answer(self, finished: Round, entry: memoryview) -> None:
-        if len(entry) >= _MESSAGE_BYTES:
-            self._flush()  # so that this one need not be copied
+        if self._unsent + len(entry) >= _MESSAGE_BYTES:
+            self._flush()  # so that a long one need not be copied
         for rank in finished.traced:
             self._outbox[rank].append(finished.times(rank))
         if finished.signature.call == SUM:
@@ -98,14 +98,13 @@ class Server:
 
     def _flush(self) -> None:
         common, self._for_all = _joined(self._for_all), []
-        for rank in range(len(self._link.workers)) if common else list(self._outbox):
-            own = self._outbox.pop(rank, [])
-            if len(common) < _COPIED_BELOW:
-                self._link.send(rank, b"".join([*own, common]))
-                continue
-            if own:
-                self._link.send(rank, b"".join(own))
-            self._link.send(rank, common)
+        if 0 < len(common) < _COPIED_BELOW:
+            for rank in range(len(self._link.workers)):
+                self._outbox[rank].append(common)
+        for rank in list(self._outbox):
+            self._link.send(rank, b"".join(self._outbox.pop(rank)))
+        if len(common) >= _COPIED_BELOW:
+            self._link.send_to_all(common)
         self._summed = self._unsent = 0
 
     def _check_deadline(self, now: float) -> None:

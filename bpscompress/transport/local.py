@@ -92,5 +92,8 @@ class LocalServerLink(End[Message]):
     def send(self, rank: int, data: Bytes) -> None:
         self._worker.inbox.put(Message(0, memoryview(data)))
 
+    def send_to_all(self, data: Bytes) -> None:
+        self.send(0, data)
+
     def close(self) -> None:
         self._worker.wake()

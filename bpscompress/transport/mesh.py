@@ -247,5 +247,9 @@ class MeshServerLink(_MeshEnd[Message]):
     def send(self, rank: int, data: Bytes) -> None:
         self._mesh.send(rank, _RESULT, data)
 
+    def send_to_all(self, data: Bytes) -> None:
+        for rank in range(len(self.workers)):
+            self.send(rank, data)
+
     def close(self) -> None:
         self._mesh.worker.wake()

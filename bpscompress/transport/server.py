@@ -14,7 +14,8 @@ from .rate_file import Address, RateFile
 
 # From each worker. TCP holds back the rest, so a server that falls behind does not take in every
 # worker's whole step beside the results that it is making.
-_WAITING_MESSAGES = 2
+_WAITING_MESSAGES = 1
+_POLLED_BYTES = 32768  # a poll ends at this much: what it takes out, ZeroMQ fills up again
 
 
 class ZmqServerLink:
@@ -48,13 +49,18 @@ class ZmqServerLink:
         # If the worker is gone, it or the scheduler says why.
         sockets.send(self._socket, data, self._peers[rank])
 
+    def send_to_all(self, data: Bytes) -> None:
+        shared = sockets.framed(data)
+        for rank in range(len(self.workers)):
+            sockets.send(self._socket, shared, self._peers[rank])
+
     def poll(self, seconds: float) -> list[Message]:
         ready = self._sockets.wait(seconds)
         if any(message["type"] == "stop" for message in self._member.read(ready)):
             self.stopped = True
         messages = []
         most = len(self.workers) if self._socket in ready else 0
-        for peer, frame, *_ in sockets.receive(self._socket, most):
+        for peer, frame, *_ in sockets.receive(self._socket, most, _POLLED_BYTES):
             if (rank := self._ranks.get(peer.bytes)) is None:
                 self._welcome(peer.bytes, frame.bytes)
             else:

@@ -22,7 +22,8 @@ from .link import Bytes
 
 Socket = zmq.Socket[bytes]
 
-_COPY_BELOW = 65536
+# To lend ZeroMQ a buffer costs more than a copy of this size: pyzmq wakes a thread to free it.
+_COPY_BELOW = 393216
 _RECEIVE_BUFFER_BYTES = 8192  # ZeroMQ's; a longer message gets one of its own
 _LONGEST_MS = 2**31 - 1
 _FAREWELL_MS = 1000
@@ -63,7 +64,12 @@ def _key_pairs(secret: str) -> list[tuple[bytes, bytes]]:
     return [(zmq.curve_public(key), key) for key in keys]
 
 
-def send(socket: Socket, data: Bytes, peer: bytes | None = None) -> bool:
+def framed(data: Bytes) -> zmq.Frame:
+    """A message that many peers' queues can share."""
+    return zmq.Frame(data, copy=len(data) < _COPY_BELOW)
+
+
+def send(socket: Socket, data: Bytes | zmq.Frame, peer: bytes | None = None) -> bool:
     """Never blocks, since no queue has a limit. Returns False if the peer is gone."""
     try:
         if peer is not None:
@@ -76,15 +82,17 @@ def send(socket: Socket, data: Bytes, peer: bytes | None = None) -> bool:
     return True
 
 
-def receive(socket: Socket, most: int = 256) -> list[list[zmq.Frame]]:
-    """The messages that are waiting, up to a number that keeps the caller responsive."""
+def receive(socket: Socket, most: int = 256, room: float = math.inf) -> list[list[zmq.Frame]]:
+    """The messages that are waiting, up to a number that keeps the caller responsive, or up to
+    the one that fills `room` bytes."""
     messages: list[list[zmq.Frame]] = []
     with suppress(zmq.Again):
-        while len(messages) < most:
+        while len(messages) < most and room > 0:
             frames = [socket.recv(zmq.DONTWAIT, copy=False)]
             while frames[-1].more:
                 frames.append(socket.recv(copy=False))
             messages.append(frames)
+            room -= len(frames[-1])
     return messages
 
 
