@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from ._ancestry import state_of
 from ._errors import ConfigError, JobError
 from ._log import log
 from ._settings import Cluster, Settings
+from .compression.partition import State
 from .exchange.server import Server
 from .transport.link import ServerLink
 from .transport.scheduler import Scheduler
@@ -74,10 +76,18 @@ class Hosted:
     def __init__(self) -> None:
         self._threads: list[Thread] = []
         self._processes: dict[str, _Process] = {}
+        self._server: weakref.ref[Server] | None = None
         os.register_at_fork(after_in_child=self._forget)
 
     def serve(self, link: ServerLink, settings: Settings) -> None:
-        self._thread(Server(link, settings).run)
+        server = Server(link, settings)
+        self._server = weakref.ref(server)
+        self._thread(server.run)
+
+    def served_states(self, tensor: int) -> dict[int, State]:
+        """By partition, for those of a tensor that this worker sums itself."""
+        server = self._server and self._server()
+        return server.states_of(tensor) if server else {}
 
     def start_threads(self, settings: Settings, cluster: Cluster) -> None:
         inner = for_hosted_roles(settings, cluster)

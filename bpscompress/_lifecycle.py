@@ -56,7 +56,8 @@ def init(backend: str | None = None) -> None:
         if not is_initialized():
             if _job is not None:
                 _job.suspended, _job = False, None  # given up, so it counts as shut down
-            _job = Job(*_join(read_settings("worker", backend=backend)), _heard_of_failure)
+            settings, link = _join(read_settings("worker", backend=backend))
+            _job = Job(settings, link, _heard_of_failure, _hosted.served_states)
 
 
 def shutdown() -> None:

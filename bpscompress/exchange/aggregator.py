@@ -9,7 +9,7 @@ from .. import _limits
 from .._errors import ConfigError, JobError
 from .._log import listed
 from ..compression.codec import ENTRY_POINTS
-from ..compression.partition import Partition
+from ..compression.partition import Partition, State
 from ..compression.spec import PLAIN
 from ..transport.link import Bytes
 from . import records, reductions, wire
@@ -120,6 +120,10 @@ class Aggregator:
                 f"{self._workers[rank]} sent a server a message that makes no sense: {error}"
             ) from None
         return complete
+
+    def states_of(self, tensor: int) -> dict[int, State]:
+        partitions = self._partitions.copy().items()
+        return {key[1]: each.state for key, (_, each) in partitions if key[0] == tensor}
 
     def leave(self, rank: int) -> None:
         self._left.add(rank)

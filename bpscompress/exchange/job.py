@@ -19,7 +19,7 @@ from .._errors import ConfigError, Error, JobError
 from .._log import counted, log
 from .._settings import Settings
 from ..compression.dtypes import check_dtype
-from ..compression.partition import Array, checked_rate
+from ..compression.partition import Array, State, checked_rate
 from ..compression.spec import PLAIN, Spec
 from ..device.arrays import DeviceArray
 from ..transport.link import WorkerLink
@@ -43,11 +43,15 @@ os.register_at_fork(after_in_child=_note_fork)
 
 class Job:
     def __init__(
-        self, settings: Settings, link: WorkerLink, on_failure: Callable[[str], None]
+        self,
+        settings: Settings,
+        link: WorkerLink,
+        on_failure: Callable[[str], None],
+        served_states: Callable[[int], Mapping[int, State]],
     ) -> None:
         self.pid = _pid
         self.resumes = self.loads = 0  # how often it was resumed, and loaded a checkpoint
-        self._on_failure = on_failure
+        self._on_failure, self._served_states = on_failure, served_states
         self.before_loading: list[WeakMethod[Callable[[], None]]] = []  # they update declarations
         self._lock = RLock()
         self._rest = RLock()  # held while a checkpoint is saved or loaded

@@ -8,7 +8,7 @@ from functools import partial
 from .._errors import JobError
 from .._log import log
 from .._settings import Settings
-from ..compression.partition import choose_kernels
+from ..compression.partition import State, choose_kernels
 from ..transport.link import Bytes, ServerLink
 from . import wire
 from .aggregator import Aggregator, Round
@@ -58,6 +58,10 @@ class Server:
         finally:
             self._tasks.stop()
             self._link.close()
+
+    def states_of(self, tensor: int) -> dict[int, State]:
+        """By partition. Any thread may call this."""
+        return self._aggregator.states_of(tensor)
 
     def _turn(self) -> None:
         messages = self._link.poll(0.25)
