@@ -2,14 +2,17 @@
 
 import warnings
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ternary import Ternary
 
 import bpscompress as bps
-from bpscompress.compression.parse import parse_spec
+from bpscompress._front.options import spec_for
+from bpscompress.compression.parse import layered, parse_recorded, parse_spec
 from reference import CODECS, STATEFUL
 
 
@@ -46,23 +49,78 @@ def test_all_spellings_give_one_spec(typed):
             "dithering k=4 partition=natural normalize=l2",
         ),
         ("dithering k=4.0 partition=0 normalize=Max seed=7", "dithering k=4 seed=7"),
-        ("Quantize k=1% block=256 scaling=true seed=7", "quantize bits=8"),
+        ("Quantize k=1% block=256 scaling=true seed=7", "quantize bits=8 ef=vanilla"),
         (
             {"compressor": "quantize", "bits": np.int64(4), "block": "64"},
             "quantize bits=4 block=64",
         ),
-        ("one-bit scaling=1 block=256", "onebit scaling=true block=256"),
-        ("onebit block=256", "onebit"),
+        ("one-bit scaling=1 block=256", "onebit scaling=true block=256 ef=vanilla"),
+        ({"compressor": "onebit", "block": 256}, "onebit"),
     ],
 )
 def test_each_codec_takes_its_own_keys(typed, text):
     assert str(parse_spec("w", typed)) == text
 
 
+@pytest.mark.parametrize(
+    ("typed", "text"),
+    [
+        ("topk", "topk k=1% ef=vanilla"),
+        ("randomk k=5", "randomk k=5 ef=vanilla"),
+        ("topk k=1% ef=none", "topk k=1% ef=none"),
+        ("topk k=100%", "topk k=100%"),
+        *[(name, "onebit scaling=true ef=vanilla") for name in ("onebit", "1bit", "1-Bit", "sign")],
+        ("onebit scaling=false", "onebit scaling=false ef=vanilla"),
+        ("sign ef=none", "onebit scaling=true ef=none"),
+        ("int8", "quantize bits=8 ef=vanilla"),
+        ("INT4 block=64", "quantize bits=4 block=64 ef=vanilla"),
+        ("fp16", "values=float16"),
+        ("bf16", "values=bfloat16"),
+        ("topk bf16", "topk k=1% values=bfloat16 ef=vanilla"),
+        ("dithering k=4", "dithering k=4"),
+        ("none", "none"),
+    ],
+)
+def test_a_string_gets_what_its_codec_needs_to_train(typed, text):
+    assert str(parse_spec("w", typed)) == text
+
+
+@pytest.mark.parametrize(
+    ("general", "attributes", "in_gluon", "elsewhere"),
+    [
+        ("topk", {}, "topk k=1% ef=vanilla", "topk k=1% ef=vanilla"),
+        ("topk", {"k": 3}, "topk k=3 ef=vanilla", "topk k=3 ef=vanilla"),
+        ({"compressor": "topk"}, {}, "topk k=1% ef=none", "topk k=1% ef=vanilla"),
+        (None, {"type": "sign"}, "onebit scaling=false ef=none", "onebit scaling=true ef=vanilla"),
+        ("topk", {"type": "int8"}, "quantize bits=8 ef=none", "quantize bits=8 ef=vanilla"),
+        ("topk ef=none", {"type": "int8"}, "quantize bits=8 ef=none", "quantize bits=8 ef=none"),
+        ("topk", {"type": "dithering", "k": 4}, "dithering k=4", "dithering k=4"),
+        ("topk", {"type": "bf16"}, "values=bfloat16", "values=bfloat16"),
+    ],
+)
+def test_only_gluons_dict_and_attributes_keep_bytepss_defaults(
+    general, attributes, in_gluon, elsewhere
+):
+    param = SimpleNamespace(**{f"byteps_compressor_{k}": v for k, v in attributes.items()})
+    specs = [spec_for("w", general, param, None, safe_defaults=safe) for safe in (False, True)]
+    assert [spec.as_settings() for spec in specs] == [in_gluon, elsewhere]
+
+
+def test_a_groups_string_does_not_undo_the_optimizers_opting_out():
+    assert not parse_spec("w", layered("w", "topk ef=none", "k=2%")).ef
+
+
+def test_a_users_codec_keeps_a_name_that_is_also_an_alias(monkeypatch):
+    monkeypatch.setattr("bpscompress.compression.codec._known", {})
+    bps.register_codec("sign", Ternary)
+    assert str(parse_spec("w", "sign")) == "sign"
+
+
+@pytest.mark.parametrize("state", [{}, STATEFUL])
 @pytest.mark.parametrize("params", CODECS.values(), ids=CODECS)
-def test_a_spec_reads_back_from_its_text(params):
-    spec = parse_spec("w", params | STATEFUL)
-    assert parse_spec("w", str(spec)) == spec
+def test_a_spec_reads_back_from_its_text(params, state):
+    spec = parse_spec("w", params | state)
+    assert parse_spec("w", spec.as_settings()) == parse_recorded("w", str(spec)) == spec
 
 
 @pytest.mark.parametrize(
@@ -97,7 +155,13 @@ def test_a_fraction_is_exact_in_decimal(parts, n):
         ({"byteps_ef_typ": "vanilla"}, "did you mean 'byteps_ef_type'"),
         ({"compressor": "onebit", "ef": "vanila"}, "unknown ef 'vanila'; did you mean 'vanilla'"),
         ({"compressor": "onebit", "scaling": "ture"}, "unknown scaling"),
-        ({"compressor": "topk"}, "topk needs k"),
+        ({"compressor": "int88"}, "did you mean 'int8'"),
+        ({"compressor": "bf61"}, "did you mean 'bf16'"),
+        ({"compressor": "signSGD"}, "did you mean 'sign'"),
+        ({"compressor": "fp8"}, "did you mean 'int8'"),
+        ({"compressor": "QSGD"}, "did you mean 'dithering'"),
+        ({"compressor": "zzz"}, "choose from 'none', 'onebit'"),
+        ({"compressor": "int8", "bits": 4}, "bits is given twice"),
         *[
             ({"compressor": "randomk", "k": k}, "k must be")
             for k in (0, -1, 1.5, "101%", "0%", "many", True, np.nan, np.inf, "1e-999999999", [1])
@@ -133,6 +197,8 @@ def test_a_bad_setting_fails_when_declared_and_names_tensor_and_key(alone, param
         ({"compressor": "onebit", "ef": "vanilla", "scaling": True}, 0),
         ({"fp16": True}, 0),
         ({"compressor": "quantize"}, 1),
+        ({"compressor": "quantize", "ef": "none"}, 0),
+        ({"compressor": "onebit", "ef": "vanilla", "scaling": False}, 0),
         ({"compressor": "dithering", "k": 4}, 0),
         ({"compressor": "dithering", "k": 1, "ef": "vanilla"}, 1),
         ({"compressor": "dithering", "k": 4, "normalize": "l2", "ef": "vanilla"}, 1),

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import ConfigError
-from ..compression.parse import Params, layered, parse_spec, read_keys, wants_momentum
+from ..compression.parse import (
+    Params,
+    layered,
+    parse_spec,
+    read_keys,
+    wants_momentum,
+    with_safe_defaults,
+)
 from ..compression.spec import Spec
 
 
@@ -82,9 +89,17 @@ def general_keys(params: Params, compression: Any = None) -> dict[str, Any]:
     return keys
 
 
-def spec_for(name: str, general: Params, param: Any, momentum: Callable[[], float] | None) -> Spec:
+def spec_for(
+    name: str,
+    general: Params,
+    param: Any,
+    momentum: Callable[[], float] | None,
+    *,
+    safe_defaults: bool = True,
+) -> Spec:
     """A parameter's `byteps_*` attributes win. `momentum` returns the optimizer's, or raises why
-    it cannot be taken over. Without an optimizer it is None."""
+    it cannot be taken over. Without an optimizer it is None. Without `safe_defaults`, only a
+    settings string gets them."""
     own = {key: getattr(param, key) for key in dir(param) if key.startswith("byteps")}
     keys = layered(name, general, own)
     if wants_momentum(name, keys):
@@ -95,4 +110,4 @@ def spec_for(name: str, general: Params, param: Any, momentum: Callable[[], floa
                 f"{name}: momentum='nesterov' takes over an optimizer's momentum; pass the "
                 "optimizer that has this parameter, or set mu"
             )
-    return parse_spec(name, keys)
+    return parse_spec(name, with_safe_defaults(keys) if safe_defaults else keys)

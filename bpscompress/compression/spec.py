@@ -1,7 +1,7 @@
 """How one tensor is compressed: validated, frozen, and free of keys that have no effect."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -11,6 +11,11 @@ from .dtypes import is_float
 
 SPARSE = ("topk", "randomk")
 QUANTIZE_BLOCK = 256
+
+
+def is_biased(compressor: str, k: str | None) -> bool:
+    """Whether a built-in codec drops part of a gradient for good, without error feedback."""
+    return compressor in ("onebit", "quantize", *SPARSE) and k != "100%"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +32,10 @@ class Spec:
     l2: bool = False
     bits: int | None = None
     block: int | None = None  # None where the partition has one scale
+    opted_out: frozenset[str] = field(default=frozenset(), compare=False)  # by the user's own word
 
     def __str__(self) -> str:
-        """The form that people read, and that `parse_spec` reads back."""
+        """The form that people read, and that `parse_recorded` reads back."""
         words = [
             "" if self.compressor == "none" and self.values else self.compressor,
             self.k and f"k={self.k}",
@@ -37,14 +43,29 @@ class Spec:
             self.natural and "partition=natural",
             self.l2 and "normalize=l2",
             self.scaling and "scaling=true",
+            "scaling" in self.opted_out and "scaling=false",
             self.bits and f"bits={self.bits}",
             self.block != (QUANTIZE_BLOCK if self.bits else None) and f"block={self.block}",
             self.values and f"values={self.values}",
             self.ef and "ef=vanilla",
+            "ef" in self.opted_out and "ef=none",
             self.mu is not None and f"momentum=nesterov mu={self.mu!r}",
             self.seed and f"seed={self.seed}",
         ]
         return " ".join(str(word) for word in words if word)
+
+    @property
+    def lacks(self) -> frozenset[str]:
+        """The keys that a settings string would turn on for this codec, and that are off."""
+        needs = {
+            "ef": is_biased(self.compressor, self.k) and not self.ef,
+            "scaling": self.compressor == "onebit" and not self.scaling,
+        }
+        return frozenset(key for key, needed in needs.items() if needed)
+
+    def as_settings(self) -> str:
+        """A settings string that gives exactly this spec."""
+        return str(replace(self, opted_out=self.lacks))
 
     @property
     def lossy(self) -> bool:
@@ -69,8 +90,9 @@ class Spec:
         return self
 
     def caution(self) -> str | None:
-        """Why this combination is known to train badly, if it is."""
-        if self.compressor == "onebit" and self.ef and not self.scaling:
+        """Why this combination is known to train badly, unless the user has opted for that."""
+        forgotten = self.lacks - self.opted_out
+        if "scaling" in forgotten and self.ef:
             return (
                 "onebit with error feedback needs scaling=True: a magnitude of 1 swamps the "
                 "residual, and training suffers"
@@ -80,7 +102,7 @@ class Spec:
                 "dithering with one level or normalize='l2' adds more noise than error feedback "
                 "can take back, and training suffers; leave ef off, or use quantize"
             )
-        if self.compressor in ("onebit", "quantize", *SPARSE) and not self.ef and self.k != "100%":
+        if "ef" in forgotten:
             return (
                 f"{self.compressor} without error feedback drops part of every gradient for "
                 "good, and training suffers; set ef='vanilla'"

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from .. import _limits
 from .._errors import ConfigError, PayloadError
 from ..compression.dtypes import named
-from ..compression.parse import parse_spec
+from ..compression.parse import parse_recorded
 from ..compression.partition import Layout
 from ..compression.spec import PLAIN
 from ..transport.link import Bytes
@@ -90,7 +90,7 @@ def _read_tensor(tensor: Any) -> Held:
             kind = named(dtype)
             partition_bytes = min(step * kind.itemsize, _limits.PARTITION_BYTES)
             _limits.check_size(_limits.check_name(name), [size], kind.itemsize, partition_bytes)
-            spec = parse_spec(name, compression)
+            spec = parse_recorded(name, compression)
             if spec == spec.applied_to(kind, size) != PLAIN:
                 return Held(Layout(name, spec, kind, size, partition_bytes), average)
     raise PayloadError("its manifest makes no sense")

@@ -53,9 +53,14 @@ class Held:
         if saved.size != layout.size:
             return f"{saved.name!r} was saved with {saved.size:,} elements, and has {layout.size:,}"
         if saved.spec != layout.spec:
+            then, now = saved.spec.as_settings(), layout.spec.as_settings()
+            words = [word for word in then.split() if word not in now.split()]
+            advice = f". To go on as before, add '{' '.join(words)}' to its settings"
             return (
-                f"{saved.name!r} was saved under '{saved.spec}', and now travels under "
-                f"'{layout.spec}', by its settings and BYTEPS_MIN_COMPRESS_BYTES"
+                f"{saved.name!r} was saved under '{then}', and now travels under '{now}', by its "
+                "settings and BYTEPS_MIN_COMPRESS_BYTES"
+                + advice
+                * (set(words) <= {"ef=none", "scaling=false"} and bool(words))
             )
         if saved.step != layout.step:
             return (

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _limits
 from ..compression.dtypes import named
-from ..compression.parse import parse_spec
+from ..compression.parse import parse_recorded
 from ..compression.partition import Layout
 from ..compression.spec import PLAIN
 
@@ -93,7 +93,7 @@ class Signature:
     def layout(self) -> Layout:
         """For a call in `WITH_LAYOUT`."""
         dtype, size = named(self.dtype), math.prod(self.shape)
-        spec = parse_spec(self.name, self.spec).applied_to(dtype, size, self.min_compress_bytes)
+        spec = parse_recorded(self.name, self.spec).applied_to(dtype, size, self.min_compress_bytes)
         step = self.partition_bytes
         if spec == PLAIN and dtype != np.float16:  # which has a scale for each partition
             step = min(step, _PLAIN_BYTES)

@@ -36,7 +36,7 @@ def spec_for(name: str, param: Any, general: dict[str, Any], optimizer: Optimize
             f"but the optimizer is {what}"
         )
 
-    return options.spec_for(name, general, param, take)
+    return options.spec_for(name, general, param, take, safe_defaults=False)
 
 
 def check_momentum_unchanged(optimizer: Optimizer, taken: float | None) -> None:

@@ -60,7 +60,7 @@ class Needs:
 
     def objection(self, spec: Spec) -> str | None:
         """Why a codec is not recommended, however fast."""
-        if spec.caution():
+        if replace(spec, opted_out=frozenset()).caution():
             return "trains badly"
         if spec.compressor in ("none", "quantize"):
             return None

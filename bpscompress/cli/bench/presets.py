@@ -62,4 +62,5 @@ def chosen_codecs(typed: Sequence[str] | None, default: Sequence[str] = ()) -> d
 
 
 def as_params(spec: Spec | str) -> dict[str, Any]:
-    return read_keys("", str(spec))
+    keys = read_keys("", spec if isinstance(spec, str) else spec.as_settings())
+    return {key: value for key, value in keys.items() if value != "auto"}
