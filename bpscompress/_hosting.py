@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +16,6 @@ from ._ancestry import state_of
 from ._errors import ConfigError, JobError
 from ._log import log
 from ._settings import Cluster, Settings
-from .compression.partition import State
 from .exchange.server import Server
 from .transport.link import ServerLink
 from .transport.scheduler import Scheduler
@@ -76,18 +74,17 @@ class Hosted:
     def __init__(self) -> None:
         self._threads: list[Thread] = []
         self._processes: dict[str, _Process] = {}
-        self._server: weakref.ref[Server] | None = None
+        self._server: Server | None = None
         os.register_at_fork(after_in_child=self._forget)
 
     def serve(self, link: ServerLink, settings: Settings) -> None:
-        server = Server(link, settings)
-        self._server = weakref.ref(server)
-        self._thread(server.run)
+        self._server = Server(link, settings)
+        self._thread(self._server.run)
 
-    def served_states(self, tensor: int) -> dict[int, State]:
-        """By partition, for those of a tensor that this worker sums itself."""
-        server = self._server and self._server()
-        return server.states_of(tensor) if server else {}
+    def take_server(self) -> Server | None:
+        """The one that `serve` has started for the job that was just joined."""
+        server, self._server = self._server, None
+        return server
 
     def start_threads(self, settings: Settings, cluster: Cluster) -> None:
         inner = for_hosted_roles(settings, cluster)

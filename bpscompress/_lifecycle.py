@@ -57,7 +57,7 @@ def init(backend: str | None = None) -> None:
             if _job is not None:
                 _job.suspended, _job = False, None  # given up, so it counts as shut down
             settings, link = _join(read_settings("worker", backend=backend))
-            _job = Job(settings, link, _heard_of_failure, _hosted.served_states)
+            _job = Job(settings, link, _heard_of_failure, _hosted.take_server)
 
 
 def shutdown() -> None:

@@ -12,9 +12,12 @@ from .accumulation import Accumulation
 
 
 class Round:
-    def __init__(self, job: Job, accumulation: Accumulation, loss_scale: float) -> None:
+    def __init__(
+        self, job: Job, accumulation: Accumulation, loss_scale: float, tentative: bool = False
+    ) -> None:
+        """A `tentative` round leaves no trace, except for the names that `job.keep` is given."""
         job.check()
-        self._job, self._accumulation = job, accumulation
+        self._job, self._accumulation, self._tentative = job, accumulation, tentative
         # It stays out of the residuals, which keep their meaning as it changes.
         self.loss_scale = loss_scale or 1.0
         self.news: dict[str, Form | None] = {}  # the names that are exchanged for the first time
@@ -29,7 +32,9 @@ class Round:
             if name in self.news:
                 self.news[name] = form
             scales = weight / factor, factor
-            return self._job.sum(name, form, average, rate, 0, *scales, announce=False)
+            return self._job.sum(
+                name, form, average, rate, 0, *scales, announce=False, tentative=self._tentative
+            )
 
         return operation_for
 

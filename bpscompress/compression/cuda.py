@@ -85,6 +85,7 @@ def takes(array: DeviceArray, partition: Partition) -> bool:
 def encode(encodings: Sequence[Encoding]) -> None:
     for device, launch in _launches(encodings):
         records = [e.partition.encoding(e.array, e.payload, e.lr, e.scale) for e in launch]
+        driver.finish_copies(device)  # of the state, for a tentative round
         with _running(device) as queue:
             results = queue.encode(records)
         for encoding, (finite, owed) in zip(launch, results, strict=True):

@@ -17,6 +17,7 @@ from . import _kernels
 from .codec import BUILT_IN, find_codec, plain_spelling
 from .dtypes import CUDA_TYPES, kernel_type
 from .spec import PLAIN, SPARSE, Spec
+from .state import State, on_host
 from .user_kernel import UserKernel
 
 Array = NDArray[Any]
@@ -65,36 +66,6 @@ class Layout:
 
     def span(self, index: int) -> slice:
         return slice(index * self.step, min((index + 1) * self.step, self.size))
-
-
-@dataclass(slots=True)
-class State:
-    """What a partition remembers between rounds. The arrays appear on first use, and follow the
-    tensor from host to device and back."""
-
-    round: int = 0
-    rate: float | None = None
-    momentum: Array | Memory | None = None
-    residual: Array | Memory | None = None
-    owed: int = 0  # the bits of Input::owed in kernels.h
-
-    def restart(self) -> None:
-        # Freeing a device's memory would wait for all that runs on it.
-        self.momentum, self.residual = (
-            each.clear() if isinstance(each, Memory) else None
-            for each in (self.momentum, self.residual)
-        )
-        self.owed = 0
-
-    def advance(self, lr: float | None, finite: bool) -> None:
-        self.round += 1
-        self.rate = lr or self.rate
-        if not finite:
-            self.restart()
-
-
-def on_host(floats: Array | Memory) -> Array:
-    return floats.to_host().view(np.float32) if isinstance(floats, Memory) else floats
 
 
 class Partition:

@@ -33,6 +33,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "cuMemsetD8Async": [c_uint64, ctypes.c_ubyte, c_size_t, c_void_p],
     "cuMemcpyHtoDAsync_v2": [c_uint64, c_void_p, c_size_t, c_void_p],
     "cuMemcpyDtoHAsync_v2": [c_void_p, c_uint64, c_size_t, c_void_p],
+    "cuMemcpyDtoDAsync_v2": [c_uint64, c_uint64, c_size_t, c_void_p],
     "cuStreamCreate": [c_void_p, c_uint],
     "cuStreamSynchronize": [c_void_p],
     "cuEventCreate": [c_void_p, c_uint],
@@ -119,6 +120,11 @@ def _copy(device: int, name: str, *arguments: int) -> None:
         call("cuStreamSynchronize", copies)
 
 
+def finish_copies(device: int) -> None:
+    with on(device):
+        call("cuStreamSynchronize", stream(device, "copies"))
+
+
 def download(device: int, pointer: int, size: int) -> NDArray[np.uint8]:
     data = np.empty(size, np.uint8)
     if size:
@@ -152,6 +158,13 @@ class Memory:
         if self.size:
             _copy(self.device, "cuMemsetD8Async", self.pointer, 0, self.size)
         return self
+
+    def start_copy_of(self, source: "Memory") -> None:
+        """Other copies see the result at once, and kernels after `finish_copies`."""
+        if self.size:
+            with on(self.device):
+                copies = stream(self.device, "copies")
+                call("cuMemcpyDtoDAsync_v2", self.pointer, source.pointer, self.size, copies)
 
     def to_host(self) -> NDArray[np.uint8]:
         return download(self.device, self.pointer, self.size)

@@ -9,8 +9,9 @@ from .. import _limits
 from .._errors import ConfigError, JobError
 from .._log import listed
 from ..compression.codec import ENTRY_POINTS
-from ..compression.partition import Partition, State
+from ..compression.partition import Partition
 from ..compression.spec import PLAIN
+from ..compression.state import State
 from ..transport.link import Bytes
 from . import records, reductions, wire
 from .signature import COLLECT, DEAL, LOAD, SAVE, SUM, WITH_LAYOUT, Signature
@@ -27,6 +28,7 @@ class Round:
     opened: float
     payloads: dict[int, memoryview] = field(default_factory=dict)  # by rank
     rate: float | None = None
+    flags: int = 0  # those that any push has
     partition: Partition | None = None  # for a call with a layout, once all have pushed
     traced: dict[int, float] = field(default_factory=dict)  # by rank: when its push came
     closed: float = 0.0
@@ -46,14 +48,16 @@ class Round:
         payloads = [self.payloads.pop(rank) for rank in range(len(self.payloads))]
         if self.partition is None:
             return self._joined(payloads)
+        state, takes_back = self.partition.state, bool(self.flags & wire.TAKES_BACK)
         if self.signature.call == SAVE:
-            return self._joined(records.pack(self.partition.state, self._record))
+            return self._joined(records.pack((takes_back and state.before) or state, self._record))
         if self.signature.call == LOAD:
             self.partition.state = records.unpack(bytearray(payloads[0]), self._record)
             return self._joined([])
         entry = wire.allocate(wire.HEADER_BYTES + self.partition.payload_size)
         body = entry[wire.HEADER_BYTES :]
         began = time.monotonic()
+        state.open_round(takes_back, self.flags & wire.TENTATIVE)
         flags = reductions.add_up(self.signature, self.partition, payloads, self.rate, body)
         self.summed = began, time.monotonic()
         entry[: wire.HEADER_BYTES] = self.header(len(body), flags)
@@ -68,6 +72,21 @@ class Round:
             length = (len(entry) - wire.HEADER_BYTES) // max(workers - 1, 1)
             return self._joined([entry[wire.HEADER_BYTES + (rank - 1) * length :][:length]])
         return entry
+
+    def restore(self, by_rank: dict[int, bytearray]) -> None:
+        """Goes on from the workers' saved states. Only the worker that summed this partition has
+        its residual. Without that, the one here stays if it is of the same round."""
+        assert self.partition is not None
+        record = max((by_rank[rank] for rank in sorted(by_rank)), key=len)
+        form = self._record
+        form = form if len(record) == form.size else form._replace(residual=False)
+        if len(record) != form.size:
+            raise ValueError(f"the saved state for {self} has the wrong length")
+        saved, own = records.unpack(record, form), self.partition.state
+        if not 0 <= (saved.rate or 0) < math.inf:
+            raise ValueError(f"the saved rate for {self} is past the limits")
+        same = (each for each in (own.before, own) if each and each.round == saved.round)
+        self.partition.state = saved if form.residual else next(same, saved)
 
     def due(self, rank: int) -> int:
         """The length that a push must have, for a call with a layout."""
@@ -100,6 +119,7 @@ class Aggregator:
         self._partitions: dict[tuple[int, int], tuple[Signature, Partition]] = {}
         self._open: dict[tuple[int, int], Round] = {}  # the oldest first
         self._turns: dict[tuple[int, int], int] = {}  # of the last round that ended
+        self._restores: dict[tuple[int, int], dict[int, bytearray]] = {}  # by rank, until a round
         self._left: set[int] = set()
 
     @property
@@ -113,6 +133,9 @@ class Aggregator:
             for entry in wire.entries(message):
                 if entry.kind == wire.DEFINE:
                     self._define(rank, entry)
+                elif entry.kind == wire.RESTORE:
+                    key = entry.tensor, entry.partition
+                    self._restores.setdefault(key, {})[rank] = bytearray(entry.body)
                 elif finished := self._push(rank, entry, now):
                     complete.append(finished)
         except ValueError as error:
@@ -174,6 +197,7 @@ class Aggregator:
             raise JobError(f"{who} pushed round {entry.turn} while a server waited for {current}")
 
         current.payloads[rank] = entry.body
+        current.flags |= entry.flags
         if entry.flags & wire.TRACED:
             current.traced[rank] = now
         if rank == 0 and entry.flags & (wire.RATE_HERE | wire.RATE_IN_FILE):
@@ -198,6 +222,8 @@ class Aggregator:
                         f"{self._workers[sender]} pushed {len(payload)} bytes for {current}, "
                         f"not {current.due(sender)}"
                     )
+            if self._restores and key in self._restores:
+                current.restore(self._restores.pop(key))
         return current
 
     def _partition(self, key: tuple[int, int], signature: Signature) -> Partition:

@@ -11,8 +11,12 @@ from .. import _limits
 from .._errors import ConfigError
 from .._log import counted, listed, log
 from .._settings import Settings
-from ..compression.partition import Layout, Partition, State, choose_kernels
+from ..compression.partition import Layout, Partition, choose_kernels
 from ..compression.spec import PLAIN, Spec, warn
+from ..compression.state import State
+from ..transport.link import Bytes
+from . import records
+from .operations import History
 from .records import Held
 from .signature import SUM, Signature
 
@@ -35,6 +39,9 @@ class Catalog:
         self._cautions: set[str] = set()
         self._sizes: dict[str, int] = {}  # those that a front end knows beforehand
         self._loaded: dict[str, tuple[Held, list[State]]] = {}  # until their first exchange
+        self._checkpointed: set[str] = set()  # by `load_state`, with no exchange since
+        self._restores: dict[str, dict[int, Bytes]] = {}  # for the servers, from `adopt`
+        self._trials: dict[str, object] = {}  # whose last round is tentative
         self._to_report = 0  # how many were loaded, on rank 0, until the log has named the rest
         self._from_zero: str | None = None  # why a name without state may be a surprise
 
@@ -103,24 +110,63 @@ class Catalog:
                 partition.state = before.state
         elif name in self._loaded:
             held, states = self._loaded[name]
-            if difference := held.difference(layout):
+            difference = held.difference(layout)
+            if difference and (name in self._checkpointed or held.layout.size != layout.size):
                 raise ConfigError(f"the checkpoint that was loaded does not fit: {difference}")
-            _install(partitions, states)
-            del self._loaded[name]
+            self._install(partitions, layout, held, states)
         elif self._from_zero and (layout.spec.ef or layout.spec.mu is not None):
             log.warning("%r starts with no residual or momentum: %s", name, self._from_zero)
             self._from_zero = None
         plan = self._plans[name] = Plan((form, average), signature, partitions)
         return plan
 
+    def history(self, name: str) -> History:
+        """For a call that only reads the name's state, as it is without any tentative round."""
+        return History(name in self._trials, None, self._restores.get(name))
+
+    def next_round(self, name: str, tentative: bool) -> History:
+        """For a name that has state."""
+        self._checkpointed.discard(name)
+        earlier = self._trials.pop(name, None)
+        trial = self._trials.setdefault(name, earlier or object()) if tentative else None
+        return History(earlier is not None, trial, self._restores.pop(name, None))
+
+    def trial(self, name: str) -> object:
+        return self._trials.get(name)
+
+    def keep(self, name: str) -> None:
+        self._trials.pop(name, None)
+
+    def state_of(self, name: str) -> tuple[Held, list[State]] | None:
+        plan = self._plans.get(name)
+        if plan and (layout := plan.signature.layout).spec != PLAIN:
+            return Held(layout, plan.signature.average), [each.state for each in plan.partitions]
+        return self._loaded.get(name)
+
     def states(self) -> list[tuple[Held, list[State]]]:
-        """All that is remembered between rounds, by name."""
-        found = dict(self._loaded)
-        for name, plan in list(self._plans.items()):
-            if (layout := plan.signature.layout).spec != PLAIN:
-                states = [partition.state for partition in plan.partitions]
-                found[name] = Held(layout, plan.signature.average), states
-        return [found[name] for name in sorted(found)]
+        """All that is remembered between rounds, by name, and without any tentative round. No
+        round may be under way."""
+        found = filter(None, map(self.state_of, sorted({*self._loaded, *self._plans})))
+        return [
+            (held, [(held.layout.name in self._trials and s.before) or s for s in states])
+            for held, states in found
+        ]
+
+    def is_checkpointed(self, name: str) -> bool:
+        return name in self._checkpointed
+
+    def size_of(self, name: str) -> int | None:
+        plan = self._plans.get(name)
+        return plan.signature.layout.size if plan else self._sizes.get(name)
+
+    def adopt(self, held: Held, states: list[State], for_servers: dict[int, Bytes]) -> None:
+        """Replaces one name's state with what one worker saved, under whatever settings. The
+        servers follow at the next call."""
+        name = held.layout.name
+        self._trials.pop(name, None)
+        self._restores[name], self._loaded[name] = for_servers, (held, states)
+        if plan := self._plans.get(name):
+            self._install(plan.partitions, plan.signature.layout, held, states)
 
     def report_unclaimed(self) -> None:
         """Once some loaded names are in use, those that are not may be a sign of a mix-up."""
@@ -146,15 +192,16 @@ class Catalog:
     def restore(self, states: list[tuple[Held, list[State]]], folder: str) -> None:
         """Replaces all state. Each must have passed `difference`."""
         self._loaded = {held.layout.name: (held, each) for held, each in states}
+        self._checkpointed, self._restores, self._trials = set(self._loaded), {}, {}
         self._from_zero = None
         if self._settings.place.rank == 0:
             self._to_report = len(states)
             self._from_zero = f"the checkpoint in {folder} does not have that name"
         for name, plan in list(self._plans.items()):
             if name in self._loaded:
-                held, each = self._loaded.pop(name)
-                form = plan.made_for[0]
-                _install(self.plan(name, form, held.average).partitions, each)
+                held, each = self._loaded[name]
+                partitions = self.plan(name, plan.made_for[0], held.average).partitions
+                self._install(partitions, plan.signature.layout, held, each)
             elif plan.signature.layout.spec != PLAIN:
                 del self._plans[name]
 
@@ -164,6 +211,7 @@ class Catalog:
             self._from_zero = "none outlasts suspend(); use save_state() and load_state() around it"
         self.kernels, self._settings = choose_kernels(settings.compute.kernels), settings
         self._plans, self._loaded = {}, {}
+        self._checkpointed, self._restores, self._trials = set(), {}, {}
 
     def describe(self, forms: Mapping[str, Form | None]) -> str:
         """Says how these tensors travel. A form of None is not known yet."""
@@ -188,7 +236,13 @@ class Catalog:
             parts.append(f"no codec {small}")
         return "; ".join(parts)
 
-
-def _install(partitions: list[Partition], states: list[State]) -> None:
-    for partition, state in zip(partitions, states, strict=True):
-        partition.state = state
+    def _install(
+        self, partitions: list[Partition], layout: Layout, held: Held, states: list[State]
+    ) -> None:
+        name, states = layout.name, records.refitted(held, states, layout)
+        for partition, state in zip(partitions, states, strict=True):
+            partition.state = state
+        del self._loaded[name]
+        if held.difference(layout):  # the servers' records do not fit
+            counter = records.counters(states[0])
+            self._restores[name] = dict.fromkeys(range(layout.count), counter)

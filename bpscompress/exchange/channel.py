@@ -40,6 +40,7 @@ class Channel:
             flags, rate = wire.RATE_HERE, self.rate
         if self.marks:
             flags |= wire.TRACED
+        flags |= self.current.history.flags
         wire.HEADER.pack_into(
             message, offset, wire.PUSH, flags, self.tensor, index, self.turn, length, rate
         )

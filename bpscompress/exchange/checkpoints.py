@@ -12,6 +12,7 @@ from .._errors import ConfigError, Error, PayloadError
 from ..compression.partition import Partition
 from ..transport.link import Bytes
 from . import records
+from .catalog import Catalog
 from .checkpoint_file import NAME, Draft, Manifest, Stored
 from .job import Job
 from .operations import Transfer, server_load
@@ -54,8 +55,7 @@ def save(job: Job, folder: Any) -> None:
         )
         _collect(job, pieces, manifest.size(on_server=False), draft)
         offset = manifest.workers * manifest.size(on_server=False)
-        fetches = (_for_servers(SAVE, held, catalog.kernels) for held in manifest.tensors)
-        for fetched in _run(job, fetches):
+        for fetched in _run(job, (_fetch(catalog, held) for held in manifest.tensors)):
             for record in fetched.results if draft else ():
                 assert draft is not None
                 draft.write(offset, record)
@@ -210,6 +210,12 @@ def _for_servers(call: str, held: Held, kernels: str, pushes: Iterable[bytearray
     loads = [server_load(each.payload_size, each.nbytes) for each in partitions]
     bodies: list[Bytes] = [memoryview(push) for push in pushes] or [b""] * layout.count
     return Transfer(signature, bodies, loads, held.size(on_server=True))
+
+
+def _fetch(catalog: Catalog, held: Held) -> Transfer:
+    transfer = _for_servers(SAVE, held, catalog.kernels)
+    transfer.history = catalog.history(held.layout.name)
+    return transfer
 
 
 def _run(job: Job, transfers: Iterable[Transfer]) -> Iterator[Transfer]:

@@ -4,7 +4,7 @@ import math
 import operator
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
@@ -19,14 +19,16 @@ from .._errors import ConfigError, Error, JobError
 from .._log import counted, log
 from .._settings import Settings
 from ..compression.dtypes import check_dtype
-from ..compression.partition import Array, State, checked_rate
+from ..compression.partition import Array, checked_rate
 from ..compression.spec import PLAIN, Spec
+from ..compression.state import State
 from ..device.arrays import DeviceArray
 from ..transport.link import WorkerLink
 from . import objects
 from .catalog import Catalog, Form
 from .operations import Broadcast, Gather, Operation, Sum
 from .pipeline import Pipeline
+from .server import Server
 from .signature import Signature
 from .stats import Stats, TensorStats
 
@@ -47,11 +49,12 @@ class Job:
         settings: Settings,
         link: WorkerLink,
         on_failure: Callable[[str], None],
-        served_states: Callable[[int], Mapping[int, State]],
+        own_server: Callable[[], Server | None] = lambda: None,
     ) -> None:
+        """`own_server` gives the one in this process, right after each joining."""
         self.pid = _pid
         self.resumes = self.loads = 0  # how often it was resumed, and loaded a checkpoint
-        self._on_failure, self._served_states = on_failure, served_states
+        self._on_failure, self._own_server = on_failure, own_server
         self.before_loading: list[WeakMethod[Callable[[], None]]] = []  # they update declarations
         self._lock = RLock()
         self._rest = RLock()  # held while a checkpoint is saved or loaded
@@ -72,7 +75,7 @@ class Job:
         self.suspended = self.failure_raised = False
         # What front ends need in a checkpoint beside the state. It is the same on every worker.
         self.notes: dict[str, dict[str, float]] = {}
-        self._settings = settings
+        self._settings, self._server = settings, self._own_server()
         self.backend = settings.backend
         has_servers = self.backend == "ps" and (settings.cluster or self.place.size > 1)
         self._servers = len(link.servers) if has_servers else 0
@@ -128,6 +131,30 @@ class Job:
                     operation.outcome.wait()
             yield self._catalog
 
+    @contextmanager
+    def own_state(self, names: Container[str], tentative_too: bool) -> Iterator[Catalog]:
+        """Waits for this worker's calls on these names, and lets no other begin. It works after
+        the job has ended too."""
+        with self._rest:
+            for operation in self.pipeline.unfinished() if _pid == self.pid else ():
+                if operation.signature.name in names and (
+                    tentative_too or not operation.history.trial
+                ):
+                    operation.outcome.wait()
+            with self._lock:
+                yield self._catalog
+
+    def served_states(self, name: str) -> dict[int, State]:
+        """By partition, for those that are summed in this process."""
+        number = self.pipeline.number_of(name)
+        return self._server.states_of(number) if self._server and number is not None else {}
+
+    def keep(self, names: Iterable[str]) -> None:
+        """The results of these names' tentative rounds have been used."""
+        with self._lock:
+            for name in names:
+                self._catalog.keep(name)
+
     def announce(self, forms: Mapping[str, Form | None]) -> None:
         """Says in one line how these tensors travel, unless all of that has been said."""
         with self._lock:
@@ -156,8 +183,13 @@ class Job:
         postscale: float = 1.0,
         *,
         announce: bool = True,
+        tentative: bool = False,
     ) -> Sum:
-        """An operation to `submit`. The scales apply before the codec and after it."""
+        """An operation to `submit`. The scales apply before the codec and after it.
+
+        A `tentative` round counts only once it is kept. Until then no saved state has any of it,
+        and the name's next round takes it back, on the workers and on the servers.
+        """
         self.check()
         check_dtype(self._admit(name), form[0])
         rate, priority = checked_rate(name, lr), _integer(name, "priority", priority)
@@ -166,9 +198,13 @@ class Job:
             spec = plan.signature.layout.spec
             if announce and spec not in self._announced and (spec.lossy or not self._announced):
                 self.announce(dict.fromkeys(self._catalog.declared()) | {name: form})
-        return Sum(
-            plan.signature, plan.partitions, self.place.size, rate, priority, prescale, postscale
-        )
+            scales = prescale, postscale
+            operation = Sum(
+                plan.signature, plan.partitions, self.place.size, rate, priority, *scales
+            )
+            if spec.lossy or spec.mu is not None:
+                operation.history = self._catalog.next_round(name, tentative)
+        return operation
 
     def broadcast(self, name: str, form: Form, root: int, priority: int = 0) -> Operation:
         """An operation to `submit`."""

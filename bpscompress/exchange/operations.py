@@ -1,7 +1,8 @@
 """One call on one name, as a worker's pipeline sees it: partitions to encode, results to decode."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
@@ -22,12 +23,26 @@ def server_load(payload_bytes: int, spanned_bytes: int) -> int:
     return payload_bytes + spanned_bytes // 16
 
 
+@dataclass(frozen=True, slots=True)
+class History:
+    """Which state a call builds on, where that is not simply the last round's."""
+
+    takes_back: bool = False  # the last round, which was tentative and has not been kept
+    trial: object = None  # if this round is tentative, stands for it and for those it takes back
+    restores: Mapping[int, Bytes] | None = None  # records for the servers, by partition
+
+    @property
+    def flags(self) -> int:
+        return wire.TAKES_BACK * self.takes_back | wire.TENTATIVE * bool(self.trial)
+
+
 class Operation(ABC):
     """`begin` runs once the name's earlier calls have ended. `encode` and `decode` may run on any
     thread, for several partitions at once."""
 
     counted = True  # in the statistics
     on_device = False  # if so, it is a `Sum`, and its `encoding` and `decoding` stand in for those
+    history = History()
     _needs_copy = False
 
     def __init__(self, signature: Signature, count: int, priority: int = 0) -> None:
@@ -123,7 +138,7 @@ class Sum(Operation):
     def encoding(self, index: int, payload: memoryview) -> cuda.Encoding:
         array = self._array
         assert isinstance(array, DeviceArray)
-        return cuda.Encoding(self._partitions[index], array, payload, self.rate, self._prescale)
+        return cuda.Encoding(self._opened(index), array, payload, self.rate, self._prescale)
 
     def decoding(self, index: int, payload: memoryview) -> cuda.Decoding:
         array = self._array
@@ -138,7 +153,7 @@ class Sum(Operation):
         return self._partitions[index].nbytes
 
     def encode(self, index: int, payload: memoryview) -> None:
-        partition = self._partitions[index]
+        partition = self._opened(index)
         partition.encode(self._flat[partition.span], payload, self.rate, self._prescale)
 
     def decode(self, index: int, payload: memoryview, flags: int) -> None:
@@ -157,6 +172,11 @@ class Sum(Operation):
             )
         if not self.on_device and self._out is None:
             super().end()
+
+    def _opened(self, index: int) -> Partition:
+        partition = self._partitions[index]
+        partition.state.open_round(self.history.takes_back, self.history.trial)
+        return partition
 
 
 class Broadcast(Operation):

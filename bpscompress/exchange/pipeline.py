@@ -81,6 +81,11 @@ class Pipeline:
         channels = self._channels.copy().items()
         return {name: channel.counts for name, channel in channels if channel.counts}
 
+    def number_of(self, name: str) -> int | None:
+        """What stands for the name on the wire, once it has been placed."""
+        channel = self._channels.get(name)
+        return channel.tensor if channel and channel.servers else None
+
     def unfinished(self) -> list[Operation]:
         with self._lock:
             return list(self._unfinished)
@@ -238,6 +243,9 @@ class Pipeline:
                 header = wire.header(wire.DEFINE, len(signature.encoded), channel.tensor)
                 self._definitions[server].append(header + signature.encoded)
                 channel.tally.sent_bytes += len(header) + len(signature.encoded)
+        for index, record in (operation.history.restores or {}).items():
+            header = wire.header(wire.RESTORE, len(record), channel.tensor, index)
+            self._outbound.send(channel.servers[index], header + record)
         self._outbound.add(channel)
 
     def _receive(self, message: Message) -> None:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..compression import _kernels
-from ..compression.partition import Array, Layout, State, on_host
+from ..compression.partition import Array, Layout
 from ..compression.spec import Spec
+from ..compression.state import State, on_host
 from ..device.driver import Memory
 from ..transport.link import Bytes
 
@@ -30,6 +31,9 @@ class Form(NamedTuple):
     @property
     def size(self) -> int:
         return _HEADER.size + 4 * self.elements * (self.momentum + self.residual)
+
+    def record_of(self, state: State) -> bytearray:
+        return bytearray().join(pack(state, self))
 
 
 @dataclass(frozen=True)
@@ -70,11 +74,20 @@ class Held:
         return None
 
 
+def counters(state: State) -> bytes:
+    """A record without arrays."""
+    return _HEADER.pack(state.round, state.rate or 0.0)
+
+
+def round_of(record: bytearray) -> int:
+    return int(_HEADER.unpack_from(record)[0])
+
+
 def pack(state: State, form: Form) -> list[Bytes]:
     """The record in pieces, which may be the state's own memory."""
     arrays = [state.momentum] * form.momentum + [_settled(state)] * form.residual
     return [
-        _HEADER.pack(state.round, state.rate or 0.0),
+        counters(state),
         *(
             bytes(4 * form.elements) if each is None else on_host(each).view(np.uint8).data
             for each in arrays
@@ -92,6 +105,32 @@ def unpack(record: bytearray, form: Form) -> State:
         floats[: form.elements] if form.momentum else None,
         floats[len(floats) - form.elements :] if form.residual else None,
     )
+
+
+def refitted(saved: Held, states: Sequence[State], layout: Layout) -> list[State]:
+    """The same state for other settings or partitions, without what those do not keep."""
+    if saved.difference(layout) is None:
+        return list(states)
+
+    def whole(arrays: list[Array | Memory | None], is_kept: bool) -> Array | None:
+        if not is_kept or all(each is None for each in arrays):
+            return None
+        sizes = (form.elements for form in saved.forms(on_server=False))
+        pairs = zip(arrays, sizes, strict=True)
+        pieces = [np.zeros(n, "f4") if x is None else on_host(x) for x, n in pairs]
+        return np.asarray(np.concatenate(pieces))
+
+    momentum = whole([state.momentum for state in states], layout.spec.mu is not None)
+    residual = whole([_settled(state) for state in states], layout.spec.ef)
+    return [
+        State(
+            states[0].round,
+            states[0].rate,
+            None if momentum is None else momentum[span],
+            None if residual is None else residual[span],
+        )
+        for span in map(layout.span, range(layout.count))
+    ]
 
 
 def merge(records: Iterable[bytearray], divisor: float) -> bytearray:

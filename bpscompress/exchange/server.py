@@ -8,7 +8,8 @@ from functools import partial
 from .._errors import JobError
 from .._log import log
 from .._settings import Settings
-from ..compression.partition import State, choose_kernels
+from ..compression.partition import choose_kernels
+from ..compression.state import State
 from ..transport.link import Bytes, ServerLink
 from . import wire
 from .aggregator import Aggregator, Round

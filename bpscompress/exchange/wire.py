@@ -9,9 +9,9 @@ import numpy as np
 from .._errors import PayloadError
 
 # Kinds of entry.
-DEFINE, PUSH, RESULT, RECEIPT, TIMES, NOTE = 1, 2, 3, 4, 5, 6
+DEFINE, PUSH, RESULT, RECEIPT, TIMES, NOTE, RESTORE = 1, 2, 3, 4, 5, 6, 7
 # Flags of a push, the first two from rank 0 alone; and of a result.
-RATE_HERE, RATE_IN_FILE, TRACED = 1, 2, 4
+RATE_HERE, RATE_IN_FILE, TRACED, TENTATIVE, TAKES_BACK = 1, 2, 4, 8, 16
 OVERFLOW = 1
 
 # A server acknowledges each message of this size or more, and only those count as in flight.

@@ -180,8 +180,6 @@ class _Wrapper(torch.optim.Optimizer):
                 _sgd.put_back(hidden)
             loss = result if closure is None else loss
         own.rounds.applied()
-        specs = (entry.spec for entry in gradients.entries.values() if entry.spec)
-        gradients.claim.check_loaded_together(gradients.job, own.loaded, specs)
         own.loaded = False
         return loss
 
