@@ -1,5 +1,7 @@
 """Small PyTorch models and real data for the tests, and the two ways to distribute them."""
 
+import contextlib
+
 import numpy as np
 import torch
 from torch import nn
@@ -46,6 +48,13 @@ def distributed(way, net, optimizer, params=None, scaler=None, **options):
         net = DistributedDataParallel(net, **options)
         net.register_comm_hook(bps.HookState(net, params, optimizer, scaler), bps.compression_hook)
     return net, optimizer
+
+
+@contextlib.contextmanager
+def compiler_settings(**settings):
+    with torch._dynamo.config.patch(**settings):
+        yield
+    torch._dynamo.reset()
 
 
 def loss_of(net, x, y):

@@ -1,18 +1,13 @@
 """BytePS's and Horovod's interface for PyTorch: `import bpscompress.torch as bps`."""
 
+from .. import _api
 from .._api import (
-    allgather_object,
-    barrier,
-    broadcast_object,
     cross_rank,
     cross_size,
-    load_state,
     local_rank,
     local_size,
     rank,
-    save_state,
     size,
-    stats,
 )
 from .._errors import ConfigError, Error, JobError, PayloadError
 from .._front.interface import declare_if_set as declare
@@ -41,6 +36,7 @@ from ._functions import (
 )
 from ._functions import push_pull_async_inplace as byteps_push_pull
 from ._import import torch as _torch
+from ._import import uncompiled as _uncompiled
 from ._optimizer import DistributedOptimizer
 from ._replicas import broadcast_optimizer_state, broadcast_parameters
 
@@ -96,6 +92,13 @@ __all__ = [
 ]
 
 Average, Sum, Adasum = _Op
+
+allgather_object = _uncompiled(_api.allgather_object)
+barrier = _uncompiled(_api.barrier)
+broadcast_object = _uncompiled(_api.broadcast_object)
+load_state = _uncompiled(_api.load_state)
+save_state = _uncompiled(_api.save_state)
+stats = _uncompiled(_api.stats)
 
 
 def nccl_built() -> bool:

@@ -1,11 +1,13 @@
 """Follows backward passes: when each gradient arrives, and when the outermost pass ends."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ._import import Tensor, torch
+from .._errors import ConfigError
+from ._import import Tensor, torch, uncompiled
 
 
 def watch(
@@ -32,9 +34,25 @@ class _Hook:
     def __init__(self, method: Callable[[Tensor], None], param: Tensor) -> None:
         self._method, self._param = weakref.WeakMethod(method), weakref.ref(param)
 
+    @uncompiled
     def __call__(self, _: Tensor) -> None:
         if method := self._method():
             method(self._param())
+
+
+def is_running() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
+def is_compiled() -> bool:
+    """Compiled autograd runs nothing at the end of a pass."""
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(compiler, "in_compiled_autograd_region", False))
+
+
+def at_end_of_task(then: Callable[[], None]) -> None:
+    """From inside a pass, which may itself be inside another."""
+    torch.autograd.Variable._execution_engine.queue_callback(then)
 
 
 class PassEnd:
@@ -47,13 +65,20 @@ class PassEnd:
     def await_it(self, then: Callable[[], None]) -> None:
         """From inside a pass. However often it is called there, `then` runs once."""
         if (task := torch._C._current_graph_task_id()) != self._task:
+            if is_compiled():
+                raise ConfigError(
+                    "under compiled autograd, backward() cannot wait for the workers' average. "
+                    "Turn torch._dynamo.config.compiled_autograd off, or use DDP's hook with "
+                    "optimize_ddp='python_reducer'"
+                )
             self._task, self._awaited = task, self._awaited or object()
             self._queue(self._awaited, then, [])
 
+    @uncompiled
     def _queue(self, token: object, then: Callable[[], None], hooks: list[Any], *_: Any) -> None:
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(partial(self._task_ended, token, then, hooks))
+        at_end_of_task(partial(self._task_ended, token, then, hooks))
 
+    @uncompiled
     def _task_ended(self, token: object, then: Callable[[], None], hooks: list[Any]) -> None:
         while hooks:
             hooks.pop().remove()

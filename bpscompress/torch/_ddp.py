@@ -1,5 +1,7 @@
 """The communication hook for DistributedDataParallel."""
 
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from .._errors import ConfigError
@@ -8,18 +10,17 @@ from .._front.options import general_keys
 from .._lifecycle import current, init, is_initialized
 from .._settings import read_role
 from ..compression.parse import Params
-from . import _backward, _sgd
-from ._gradients import Entry, Gradients
-from ._import import Tensor, torch
-from ._tensors import Ready
-
-_Contents = list[tuple[Entry, Tensor | Ready]]
+from . import _backward, _sgd, _state_dicts, _steps
+from ._buckets import Buckets, named_in
+from ._gradients import Gradients
+from ._import import Tensor, torch, uncompiled
 
 
 class HookState:
     """For `model.register_comm_hook(state, compression_hook)`. It joins the job if need be.
 
-    The optimizer gives the rates and the momentum, and the scaler its loss scale.
+    The optimizer gives the rates and the momentum. A scaler is needed only where the loss does not
+    go through its `scale()`.
     """
 
     def __init__(
@@ -33,138 +34,149 @@ class HookState:
         if not isinstance(ddp, torch.nn.parallel.DistributedDataParallel):
             raise ConfigError(
                 f"HookState needs the DistributedDataParallel model, not {type(model).__name__}"
+                + "; FSDP is not supported" * ("FSDP" in type(model).__name__.upper())
             )
         if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
             raise ConfigError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
-        if hasattr(optimizer, "_wrapped_class"):
+        if _sgd.is_wrapper(optimizer):
             raise ConfigError("the hook exchanges by itself; pass the optimizer unwrapped")
-        if getattr(ddp, "skip_all_reduce_unused_params", False):
-            raise ConfigError(
-                "turn skip_all_reduce_unused_params off; the hook skips unused parameters itself"
-            )
         keys = general_keys(compression_params)
         if not is_initialized():
             init(None if read_role() else "torch")
-        if (size := ddp.process_group.size()) != current().place.size:
-            raise ConfigError(
-                f"the model's process group has {size} ranks, and the job {current().place.size}; "
-                "the hook averages over all workers"
-            )
-        named = [(name, p) for name, p in ddp.module.named_parameters() if p.requires_grad]
-        self._gradients = Gradients(named, keys, lambda: optimizer, grad_scaler, Accumulation())
-        self._buckets: list[tuple[Any, Tensor, Tensor]] = []
-        self._known: dict[int, tuple[int, _Contents]] = {}  # with the address of each bucket
-        self._idle: dict[Entry, Tensor | Ready] = {}
-        self._used: set[Tensor] | None = None
-        if ddp.find_unused_parameters or ddp.static_graph:
-            self._used = set()
-            for _, param in named:
-                _backward.watch(param, self._note_use)
+        check_suits_the_hook(ddp)
+        named = named_in(ddp)
+        gradients = Gradients(named, keys, lambda: optimizer, grad_scaler, Accumulation())
+        self._buckets = Buckets(ddp, gradients)
+        self._names = {name: gradients.entries[param].name for name, param in named}
         self._hidden: dict[Tensor, Tensor] = {}
-        self._unapplied = False  # the gradients hold a result, with its momentum
-        self._guarded: set[Tensor] = set()
+        _steps.watch(grad_scaler)
+        guard_copies(ddp)
+        if optimizer is not None and (packed := _state_dicts.carry(optimizer)):
+            _state_dicts.into_optimizer(optimizer, packed)
         if optimizer is not None and _sgd.is_sgd(optimizer):
             optimizer.register_step_pre_hook(self._before_step)
-            optimizer.register_step_post_hook(lambda *_: _sgd.put_back(self._hidden))
+            optimizer.register_step_post_hook(self._after_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this worker's residuals and momenta. It waits for no other worker."""
+        self._buckets.find_optimizers()
+        packed = _state_dicts.pack([self._buckets.gradients], self._names)
+        return {_state_dicts.KEY: packed}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes what `state_dict` gave. From another worker's, it takes only the momenta."""
+        if not isinstance(state_dict, Mapping) or _state_dicts.KEY not in state_dict:
+            raise ConfigError("expected what HookState.state_dict() returned")
+        self._buckets.find_optimizers()
+        _state_dicts.unpack([self._buckets.gradients], self._names, state_dict[_state_dicts.KEY])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """So that the model can be copied and saved."""
         return _Copy, ()
 
-    def _note_use(self, param: Tensor) -> None:
-        if self._used is not None and param.grad is not None:
-            self._used.add(param)
-
-    def _check_fresh(self, param: Tensor) -> None:
-        unapplied, self._unapplied = self._unapplied, False
-        if unapplied and param.grad is not None and param.grad.any():
-            raise ConfigError(
-                "backward() would add to an exchanged gradient, whose momentum would then count "
-                "twice. With momentum='nesterov', run all passes but the last under no_sync()"
-            )
-
-    def _take(self, bucket: Any) -> Any:
-        buffer = bucket.buffer()
-        dense = self._gradients.dense(buffer)  # a sparse gradient has a bucket to itself
-        for entry, view in self._contents(bucket, buffer, dense):
-            if self._used is None or entry.param in self._used:
-                self._gradients.start(entry, view)
-            else:
-                self._idle[entry] = view
-        self._buckets.append((future := torch.futures.Future(), buffer, dense))
-        if bucket.is_last():
-            self._finish()
-        return future
-
-    def _contents(self, bucket: Any, buffer: Tensor, dense: Tensor) -> _Contents:
-        """They are kept until DDP rebuilds its buckets, since views are slow to make."""
-        address = buffer.data_ptr() if dense is buffer else None
-        known, contents = self._known.pop(bucket.index(), (None, []))
-        if not address or address != known:
-            params, contents = bucket.parameters(), []
-            views = (
-                map(_in_logical_order, bucket.gradients(), params) if dense is buffer else [dense]
-            )
-            for param, view in zip(params, views, strict=True):
-                if (entry := self._gradients.entries.get(param)) is None:
-                    raise ConfigError("this HookState was made for another model")
-                # A device's tensor is ready for one use only.
-                contents.append((entry, Ready(entry.name, view) if view.is_cpu else view))
-        if address:
-            self._known[bucket.index()] = address, contents
-        if bucket.is_last():
-            self._known = {i: each for i, each in self._known.items() if i <= bucket.index()}
-        return contents
-
-    def _finish(self) -> None:
-        """Waits here, and not in DDP, where an error would lose its type and its text."""
-        buckets, idle, self._buckets, self._idle = self._buckets, self._idle, [], {}
-        if self._used is not None:
-            # DDP drops the result for a parameter that no worker used, and its residual with it.
-            entries = self._gradients.entries
-            (used,) = self._gradients.anywhere(param in self._used for param in entries)
-            self._used.clear()
-            for entry, wanted in zip(entries.values(), used, strict=True):
-                if wanted and entry in idle:
-                    self._gradients.start(entry, idle[entry])
-        self._gradients.finish()
-        self._unapplied = True
-        for param in self._gradients.moved.keys() - self._guarded:
-            self._guarded.add(param)
-            _backward.watch(param, before=self._check_fresh)
-        for future, buffer, dense in buckets:
-            future.set_result(buffer if dense is buffer else dense.to_sparse(buffer.sparse_dim()))
-
+    @uncompiled
     def _before_step(self, optimizer: Any, arguments: Any, options: Any) -> Any:
         closure = arguments[1] if len(arguments) > 1 else options.get("closure")
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._unapplied = False
-        if self._gradients.moved:
-            self._hidden = _sgd.update_without_momentum(optimizer, self._gradients.moved)
+        if moved := self._buckets.gradients.moved:
+            self._hidden = _sgd.update_without_momentum(optimizer, moved)
         return None if closure is None else ((optimizer, lambda: loss), {})
+
+    @uncompiled
+    def _after_step(self, *_: Any) -> None:
+        _sgd.put_back(self._hidden)
+
+
+class OnBehalf:
+    """The hook's state where it exchanges for a `DistributedOptimizer`."""
+
+    def __init__(self, buckets: Buckets) -> None:
+        self._buckets = buckets
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Copy, ()
 
 
 class _Copy:
-    def _take(self, bucket: Any) -> Any:
-        raise ConfigError(
-            "a copy of a HookState holds no state. Make a new one, and keep its residuals with "
-            "bps.save_state() and bps.load_state()"
-        )
+    """A state in a copied or unpickled model."""
 
 
-def _in_logical_order(view: Tensor, param: Tensor) -> Tensor:
-    """A bucket holds a gradient in its parameter's layout, whatever its own view says."""
-    if param.is_contiguous() or torch.empty_like(param, device="meta").stride() != param.stride():
-        return view
-    return view.as_strided(param.shape, param.stride(), view.storage_offset())
-
-
+@uncompiled
 def compression_hook(
     state: HookState, bucket: torch.distributed.GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
     """Averages a bucket's gradients with compression, each under its parameter's name."""
-    if not isinstance(state, HookState | _Copy):
+    if isinstance(state, _Copy):
+        raise ConfigError(
+            "a copy of a HookState holds no state. Make a new one, and give its load_state_dict() "
+            "the old one's state_dict()"
+        )
+    if not isinstance(state, HookState | OnBehalf):
         raise ConfigError("register compression_hook with bps.HookState(model, compression_params)")
-    return state._take(bucket)
+    if isinstance(bucket, tuple):
+        return state._buckets.take_gradient(bucket[1])
+    return state._buckets.take(bucket)
+
+
+def check_suits_the_hook(ddp: Any) -> None:
+    if getattr(ddp, "skip_all_reduce_unused_params", False):
+        raise ConfigError(
+            "turn skip_all_reduce_unused_params off; the hook skips unused parameters itself"
+        )
+    if (size := ddp.process_group.size()) != current().place.size:
+        raise ConfigError(
+            f"the model's process group has {size} ranks, and the job {current().place.size}; "
+            "the hook averages over all workers"
+        )
+
+
+def live_state_of(ddp: Any) -> Any:
+    """The state of the model's hook, whoever's it is, or `NO_HOOK`."""
+    states = [state for _, state in ddp._comm_hooks]
+    return states[-1] if states and not isinstance(states[-1], _Copy) else NO_HOOK
+
+
+NO_HOOK = object()
+
+
+def guard_copies(ddp: Any) -> None:
+    """A copy of a DDP model has no hook, though it lists one, so it would train uncompressed."""
+    if not any(isinstance(each, _InOriginal) for each in ddp._forward_pre_hooks.values()):
+        ddp.register_forward_pre_hook(_InOriginal())
+
+
+class _InOriginal:
+    def __call__(self, ddp: Any, inputs: Any) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InCopy, ()
+
+
+class _InCopy:
+    """Refuses only a backward pass, since a copy that is just evaluated needs no hook."""
+
+    _ddp: "weakref.ref[Any] | None" = None
+
+    def __call__(self, ddp: Any, inputs: Any) -> None:
+        if self._ddp is None and torch.is_grad_enabled():
+            self._watch(ddp)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InCopy, ()
+
+    @uncompiled
+    def _watch(self, ddp: Any) -> None:
+        self._ddp = weakref.ref(ddp)
+        for param in ddp.parameters():
+            _backward.watch(param, self._refuse)
+
+    def _refuse(self, _: Tensor) -> None:
+        if self._ddp and (ddp := self._ddp()) and ddp._comm_hooks and live_state_of(ddp) is NO_HOOK:
+            raise ConfigError(
+                "this DDP model is a copy, and PyTorch does not copy a hook, so it would train "
+                "uncompressed. Call model.register_comm_hook(bps.HookState(model, ...), "
+                "bps.compression_hook) on the copy"
+            )

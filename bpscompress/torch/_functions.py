@@ -9,7 +9,7 @@ from .._front.interface import name_for, name_of_gradient
 from .._front.options import Op, averages, checked_cast
 from .._lifecycle import current
 from ._compression import Compression
-from ._import import Tensor, torch
+from ._import import Tensor, torch, uncompiled
 from ._tensors import InPlace, as_array, as_tensor, checked
 
 
@@ -29,11 +29,13 @@ class Handle:
         return self._result
 
 
+@uncompiled
 def poll(handle: Handle) -> bool:
     """Whether `synchronize` would return or raise at once."""
     return _checked(handle).done()
 
 
+@uncompiled
 def synchronize(handle: Handle) -> Tensor:
     """Waits for an asynchronous call, and returns its result."""
     return _checked(handle).wait()
@@ -94,6 +96,7 @@ class _Collective(torch.autograd.Function):
         return forward(tensor)
 
     @staticmethod
+    @uncompiled
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return context.backward_of(gradient), None, None
 
@@ -105,6 +108,7 @@ def _differentiable(
     return _Collective.apply(tensor, forward, backward) if wanted else forward(tensor)
 
 
+@uncompiled
 def allreduce_async(
     tensor: Tensor,
     average: bool | None = None,
@@ -120,6 +124,7 @@ def allreduce_async(
     return _reduce(tensor, averages(op, average), name, compression, False, scales)
 
 
+@uncompiled
 def allreduce_async_(
     tensor: Tensor,
     average: bool | None = None,
@@ -135,6 +140,7 @@ def allreduce_async_(
     return _reduce(tensor, averages(op, average), name, compression, True, scales)
 
 
+@uncompiled
 def allreduce(
     tensor: Tensor, average: bool | None = None, name: str | None = None, **options: Any
 ) -> Tensor:
@@ -146,6 +152,7 @@ def allreduce(
     )
 
 
+@uncompiled
 def allreduce_(
     tensor: Tensor, average: bool | None = None, name: str | None = None, **options: Any
 ) -> Tensor:
@@ -153,6 +160,7 @@ def allreduce_(
     return allreduce_async_(tensor, average, name, **options).wait()
 
 
+@uncompiled
 def grouped_allreduce(
     tensors: Sequence[Tensor], average: bool | None = None, name: str | None = None, **options: Any
 ) -> list[Tensor]:
@@ -172,6 +180,7 @@ def grouped_allreduce(
     return list(map(result, tensors, names, handles))
 
 
+@uncompiled
 def push_pull_async(
     tensor: Tensor,
     average: bool = True,
@@ -184,6 +193,7 @@ def push_pull_async(
     return _reduce(tensor, average, name, compression, False, priority=priority)
 
 
+@uncompiled
 def push_pull_async_inplace(
     tensor: Tensor,
     average: bool = True,
@@ -196,6 +206,7 @@ def push_pull_async_inplace(
     return _reduce(tensor, average, name, compression, True, priority=priority)
 
 
+@uncompiled
 def push_pull(
     tensor: Tensor,
     average: bool = True,
@@ -214,6 +225,7 @@ def push_pull(
     )
 
 
+@uncompiled
 def push_pull_inplace(
     tensor: Tensor,
     average: bool = True,
@@ -233,11 +245,13 @@ def start_broadcast(tensor: Tensor, root_rank: int, name: str) -> Handle:
     )
 
 
+@uncompiled
 def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
     """Replaces the tensor with the root's, bit for bit."""
     return start_broadcast(tensor, root_rank, name_for(name, "broadcast")).wait()
 
 
+@uncompiled
 def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
     """Returns the root's tensor as a new one."""
 
@@ -249,6 +263,7 @@ def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor
     return _differentiable(tensor, lambda x: broadcast_(_own_copy(x), root_rank, name), backward)
 
 
+@uncompiled
 def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
     """All workers' tensors, joined along the first dimension, which may differ."""
     job, label = current(), name or "allgather()"

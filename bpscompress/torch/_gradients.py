@@ -3,10 +3,10 @@ decide when each goes."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from weakref import WeakMethod
+from weakref import WeakMethod, WeakValueDictionary
 
 from .._errors import ConfigError
 from .._front import succession
@@ -17,9 +17,10 @@ from .._lifecycle import current
 from ..compression.parse import layered
 from ..compression.spec import Spec
 from ..exchange.job import Job
-from . import _sgd
+from . import _scalers, _sgd
 from ._import import Tensor, torch
-from ._tensors import InPlace, Ready
+from ._pending import Pending
+from ._tensors import InPlace, Ready, checked
 
 
 @dataclass(eq=False)
@@ -29,11 +30,12 @@ class Entry:
     group: _sgd.Group | None = None
     of_group: Any = None  # its settings, which outlast the loading of a group that has none
     spec: Spec | None = None  # fixed at its first exchange
+    shared: bool = False  # another optimizer steps with this gradient too
 
 
 class TensorRound(Round):
     def __init__(self, job: Job, accumulation: Accumulation, loss_scale: float) -> None:
-        super().__init__(job, accumulation, loss_scale)
+        super().__init__(job, accumulation, loss_scale, tentative=True)
         self.under_way: dict[Entry, InPlace] = {}
 
 
@@ -51,12 +53,15 @@ class Gradients:
             raise ConfigError(f"grad_scaler must be a GradScaler, not {type(grad_scaler).__name__}")
         self.job = job = current()
         self._keys, self._optimizer, self._scaler = keys, optimizer, grad_scaler
+        self._was_given_scaler, self._has_seen_pass = grad_scaler is not None, False
         self.accumulation = accumulation
         self._is_sgd = _sgd.is_sgd(optimizer())
-        self.entries = {param: Entry(param, name) for name, param in named}
+        self.entries = {param: Entry(checked(name, param), name) for name, param in named}
         self.moved: dict[Tensor, float] = {}  # the momenta that went in front of the codec
         self.round: TensorRound | None = None
-        self._warned: set[str] = set()
+        self.pending = Pending(job)
+        self.exchanged = False  # since the last step, and with no further pass
+        self._has_warned = False
 
         self._find_groups()
         for entry in self.entries.values():
@@ -65,20 +70,50 @@ class Gradients:
         self.claim = succession.claim(job, identity, lambda: str(job.next_number("wrapper")))
         for entry in self.entries.values():
             entry.name = f"{self.claim.names}/{entry.name}"
+            _owners[id(entry.param)] = self
         self._declare()
         job.before_loading.append(WeakMethod(self._declare))
 
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
     def add(self, name: str, param: Tensor) -> Entry:
-        entry = self.entries[param] = Entry(param, f"{self.claim.names}/{name}")
+        entry = self.entries[param] = Entry(checked(name, param), f"{self.claim.names}/{name}")
+        _owners[id(param)] = self
         return entry
 
-    def loss_scale(self) -> float:
-        return float(self._scaler.get_scale()) if self._scaler is not None else 1.0
+    def remove(self, param: Tensor) -> None:
+        self.pending.drop([param])
+        self.moved.pop(param, None)
+        del self.entries[param]
+
+    def note_scaler(self) -> None:
+        """From inside a backward pass."""
+        if not self._was_given_scaler:
+            self._scaler, self._has_seen_pass = _scalers.of_this_pass(), True
+
+    def check_scaler(self, scaler: Any) -> None:
+        """That scaler is about to divide these gradients by its scale."""
+        if self._was_given_scaler or scaler is self._scaler or not scaler.is_enabled():
+            return
+        if self._has_seen_pass and self.pending.has_state:
+            raise ConfigError(
+                "these gradients come from a loss that did not go through this GradScaler's "
+                "scale(), so their scale was unknown when they were compressed. Pass the scaler as "
+                "grad_scaler= to DistributedOptimizer or HookState"
+            )
+        self._scaler = scaler
+
+    def applying(self, entries: Iterable[Entry]) -> None:
+        self.pending.apply(entry.param for entry in entries)
+        self.exchanged = self._has_seen_pass = False
 
     def begin(self) -> TensorRound:
         if self.round is None:
             self._find_groups()
-            self.round = TensorRound(self.job, self.accumulation, self.loss_scale())
+            loss_scale = float(self._scaler.get_scale()) if self._scaler is not None else 1.0
+            self.round = TensorRound(self.job, self.accumulation, loss_scale)
         return self.round
 
     def spec_of(self, entry: Entry) -> Spec:
@@ -107,22 +142,21 @@ class Gradients:
     def finish(self) -> TensorRound:
         now, self.round = self.begin(), None
         now.announce()
-        for work in now.under_way.values():
-            work.wait()
+        for entry, work in now.under_way.items():
+            assert entry.spec is not None
+            self.pending.add(entry.param, entry.name, entry.spec, work.wait())
+        self.exchanged |= bool(now.under_way)
         return now
-
-    def warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            warnings.warn(text, stacklevel=4)
 
     def dense(self, gradient: Tensor, asked: bool = False) -> Tensor:
         if gradient.layout == torch.strided:
             return gradient
-        if not asked:
-            self.warn_once(
+        if not asked and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
                 "sparse gradients are made dense; give them top-k to keep the traffic low. "
-                "sparse_as_dense=True turns this warning off for an optimizer"
+                "sparse_as_dense=True turns this warning off for an optimizer",
+                stacklevel=3,
             )
         return gradient.to_dense()
 
@@ -133,7 +167,7 @@ class Gradients:
             return None
         if spec.mu is not None:
             _sgd.check_momentum_unchanged(entry.name, group, self.moved[entry.param])
-        elif group["momentum"]:
+        elif group["momentum"] or entry.shared:
             return None
         return float(group["lr"])
 
@@ -147,7 +181,9 @@ class Gradients:
     def _read_spec(self, entry: Entry) -> Spec:
         name, group = entry.name, entry.group
         take = partial(_sgd.momentum_to_take, name, self._optimizer(), group) if group else None
-        return spec_for(name, layered(name, self._keys, entry.of_group), entry.param, take)
+        spec = spec_for(name, layered(name, self._keys, entry.of_group), entry.param, take)
+        # Each of a shared parameter's optimizers keeps its own momentum.
+        return replace(spec, mu=None) if entry.shared and group else spec
 
     def _foresee(self, entry: Entry) -> Spec | None:
         """None where it is too early to tell: a schedule may have yet to set the optimizer up."""
@@ -169,3 +205,23 @@ class Gradients:
                 self.job.declare(
                     entry.name, spec, revise=True, size=size * (1 + param.is_complex())
                 )
+
+
+# By a parameter's id. The newest optimizer or hook that has a parameter exchanges its gradient.
+_owners: WeakValueDictionary[int, Gradients] = WeakValueDictionary()
+
+
+def owner_of(param: Tensor) -> Gradients | None:
+    return _owners.get(id(param))
+
+
+def owners_of(optimizer: Any) -> dict[Gradients, list[Entry]]:
+    owners: dict[Gradients, list[Entry]] = {}
+    for param in params_of(optimizer):
+        if (gradients := owner_of(param)) and param in gradients.entries:
+            owners.setdefault(gradients, []).append(gradients.entries[param])
+    return owners
+
+
+def params_of(optimizer: Any) -> list[Tensor]:
+    return list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"]))

@@ -12,11 +12,11 @@ from .._front.accumulation import read_accumulation
 from .._front.options import Op, general_keys
 from .._log import listed
 from ..compression.parse import Params
-from . import _sgd
+from . import _in_ddp, _sgd, _state_dicts, _steps
 from ._compression import Compression
 from ._functions import allreduce
-from ._gradients import Gradients
-from ._import import Tensor, torch
+from ._gradients import Gradients, params_of
+from ._import import Tensor, torch, uncompiled
 from ._rounds import Rounds
 
 
@@ -58,15 +58,16 @@ def DistributedOptimizer(
     # A scheduler puts a `step` of its own on the instance, which would go around ours.
     vars(wrapper).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     wrapper._patch_step_function()
-    named = [(names.of(param), param) for param in _params(optimizer)]
+    named = [(names.of(param), param) for param in params_of(optimizer)]
     if lazy := [name for name, param in named if torch.nn.parameter.is_lazy(param)]:
         raise ConfigError(f"{lazy[0]} has no shape yet; run one forward pass first")
     gradients = Gradients(named, keys, weakref.ref(wrapper), grad_scaler, accumulation)
     wrapper._bps = _Own(optimizer, names, Rounds(gradients, sparse_as_dense))
     optimizer.register_load_state_dict_post_hook(functools.partial(_follow, weakref.ref(wrapper)))
-    if grad_scaler is not None:
-        for method in ("unscale_", "step"):
-            setattr(grad_scaler, method, functools.partial(_synchronized, grad_scaler, method))
+    _steps.watch(grad_scaler)
+    _in_ddp.watch()
+    if packed := _state_dicts.carry(wrapper):
+        _state_dicts.into_optimizer(wrapper, packed)
     return wrapper
 
 
@@ -74,13 +75,6 @@ def _follow(wrapper: "weakref.ref[Any]", loaded: Any) -> None:
     """Loading replaces what the original and the wrapper share."""
     if (own := wrapper()) is not None:
         vars(own).update(state=loaded.state, param_groups=loaded.param_groups)
-
-
-def _synchronized(scaler: Any, method: str, optimizer: Any, *arguments: Any, **options: Any) -> Any:
-    """After too few passes, a scaler would judge this worker's gradients, and skip a step alone."""
-    if isinstance(optimizer, _Wrapper) and not arguments and "closure" not in options:
-        optimizer.synchronize()
-    return getattr(type(scaler), method)(scaler, optimizer, *arguments, **options)
 
 
 class _Names:
@@ -101,7 +95,7 @@ class _Names:
                         "named_parameters must be pairs of a name and a parameter; "
                         "pass model.named_parameters()"
                     )
-        unnamed = [p for p in _params(optimizer) if p not in self._names]
+        unnamed = [p for p in params_of(optimizer) if p not in self._names]
         if named_parameters is not None and unnamed:
             shapes = listed((str(tuple(param.shape)) for param in unnamed), 3)
             raise ConfigError(
@@ -118,16 +112,11 @@ def _own_names(optimizer: Any) -> Iterator[tuple[str, Tensor]]:
         yield from zip(group.get("param_names", ()), group["params"], strict=False)
 
 
-def _params(optimizer: Any) -> list[Tensor]:
-    return list(dict.fromkeys(p for group in optimizer.param_groups for p in group["params"]))
-
-
 class _Own:
     """The wrapper's state, in one attribute, which `__getstate__` leaves out."""
 
     def __init__(self, original: Any, names: _Names, rounds: Rounds) -> None:
         self.original, self.names, self.rounds = original, names, rounds
-        self.loaded = False
 
 
 @functools.cache
@@ -148,6 +137,7 @@ class _Wrapper(torch.optim.Optimizer):
         gradients = self._bps.rounds.gradients
         gradients.accumulation = gradients.accumulation.with_passes(passes)
 
+    @uncompiled
     def synchronize(self) -> None:
         """Exchanges this round's gradients, unless that has been done."""
         self._adopt_new_parameters()
@@ -158,6 +148,7 @@ class _Wrapper(torch.optim.Optimizer):
         """For Horovod's scripts. `step` never exchanges a round twice, inside this or not."""
         yield
 
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         own, gradients = self._bps, self._bps.rounds.gradients
         own.original._opt_called = True  # for a scheduler that was made before wrapping
@@ -170,9 +161,10 @@ class _Wrapper(torch.optim.Optimizer):
                     loss = closure()
             self._adopt_new_parameters()
             own.rounds.synchronize(stepping=True)
+            _steps.applying(self)
             hidden = _sgd.update_without_momentum(self, gradients.moved) if gradients.moved else {}
             if isinstance(self, torch.optim.SparseAdam):
-                hidden = {p: p.grad for p in gradients.entries if p.grad is not None}
+                hidden = {p: p.grad for p in params_of(self) if p.grad is not None}
                 _sgd.put_back({param: dense.to_sparse(1) for param, dense in hidden.items()})
             try:
                 result = self._inner_step(**options)
@@ -180,9 +172,9 @@ class _Wrapper(torch.optim.Optimizer):
                 _sgd.put_back(hidden)
             loss = result if closure is None else loss
         own.rounds.applied()
-        own.loaded = False
         return loss
 
+    @uncompiled
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
         self._bps.rounds.discard()
         super().zero_grad(*arguments, **options)
@@ -190,13 +182,6 @@ class _Wrapper(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._adopt_new_parameters()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._load_as_it_is(state_dict)
-        self._bps.loaded = True
-
-    def _load_as_it_is(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_bps"}
@@ -207,12 +192,16 @@ class _Wrapper(torch.optim.Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy is in no job, so it is the plain optimizer."""
-        return copyreg._reconstructor, (self._wrapped_class, object, None), self.__getstate__()  # type: ignore[attr-defined]
+        state = self.__getstate__()
+        if packed := _state_dicts.of_optimizer(self):
+            first, *others = state["param_groups"]
+            state["param_groups"] = [first | {_state_dicts.KEY: packed}, *others]
+        return copyreg._reconstructor, (self._wrapped_class, object, None), state  # type: ignore[attr-defined]
 
     def _adopt_new_parameters(self) -> None:
         own = self._bps
-        for param in _params(self):
-            if param not in own.rounds.gradients.entries:
+        for param in params_of(self):
+            if param not in own.rounds.gradients.entries and param not in own.rounds.lent:
                 own.rounds.watch(own.rounds.gradients.add(own.names.of(param), param))
 
     def _exchanging(self, closure: Callable[[], Any]) -> Callable[[], Any]:
@@ -225,6 +214,7 @@ class _Wrapper(torch.optim.Optimizer):
                 self._bps.rounds.applied()
             loss, evaluated = closure(), True
             self.synchronize()
+            _steps.applying(self)
             if not isinstance(self, torch.optim.LBFGS):
                 return loss
             # It decides by the loss, so all workers need the same one.

@@ -31,8 +31,10 @@ class _Group(dist.ProcessGroup):  # type: ignore[name-defined]
     def getBackendName(self) -> str:
         return _NAME
 
-    def allreduce(self, tensors: list[Tensor], options: Any = None) -> Any:
-        op = options.reduceOp if options else dist.ReduceOp.SUM
+    def allreduce(self, tensors: list[Tensor] | Tensor, options: Any = dist.ReduceOp.SUM) -> Any:
+        """DDP also calls the short form, with one tensor and at most the operation."""
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        op = getattr(options, "reduceOp", options)
         for tensor in tensors:
             if op == dist.ReduceOp.SUM or op == dist.ReduceOp.AVG:
                 _functions.allreduce_(
@@ -56,6 +58,13 @@ class _Group(dist.ProcessGroup):  # type: ignore[name-defined]
             for target, each in zip(output, gathered, strict=True):
                 target.copy_(each)
         return _done(outputs)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, _: Any = None) -> Any:
+        gathered = _functions.allgather(tensor.detach()[None], "torch.distributed/all_gather()")
+        output.detach().copy_(gathered.reshape(output.shape))
+        return _done([output])
+
+    _allgather_base = all_gather_single  # its name in earlier releases of PyTorch
 
     def barrier(self, opts: Any = None) -> Any:
         current().barrier()

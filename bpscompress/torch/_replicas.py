@@ -9,12 +9,14 @@ from .._errors import ConfigError
 from .._front.interface import check_same_names
 from .._lifecycle import current
 from .._log import listed
+from . import _state_dicts
 from ._functions import start_broadcast
-from ._import import Tensor, torch
+from ._import import Tensor, torch, uncompiled
 
 _TENSOR = "bpscompress: a tensor"  # stands for one, so that the rest needs no pickle
 
 
+@uncompiled
 def broadcast_parameters(params: Any, root_rank: int = 0) -> None:
     """Gives every worker the root's values, from a state dict or from pairs of name and tensor."""
     job = current()
@@ -46,6 +48,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0) -> None:
     _broadcast_all(named, root)
 
 
+@uncompiled
 def broadcast_optimizer_state(optimizer: Any, root_rank: int = 0) -> None:
     """Gives every worker the root's state and settings, whatever state it has itself."""
     job = current()
@@ -65,13 +68,21 @@ def broadcast_optimizer_state(optimizer: Any, root_rank: int = 0) -> None:
         return tensors[-1]
 
     is_root = job.place.rank == root
-    own = _mapped(optimizer.state_dict(), torch.is_tensor, describe) if is_root else None
+    own = _mapped(_for_others(optimizer), torch.is_tensor, describe) if is_root else None
     (outline,) = job.gather_objects(own, "broadcast/optimizer()", root)
     state = None if is_root else _mapped(outline, _is_description, allocate)
     _broadcast_all({f"broadcast/optimizer({i})": each for i, each in enumerate(tensors)}, root)
     if state is not None:
-        # A wrapper would take this for a checkpoint that has lost its residuals.
-        getattr(optimizer, "_load_as_it_is", optimizer.load_state_dict)(state)
+        if packed := optimizer.param_groups[0].get(_state_dicts.KEY):  # it has loaded its own
+            state["param_groups"][0][_state_dicts.KEY] = packed
+        optimizer.load_state_dict(state)
+
+
+def _for_others(optimizer: Any) -> Any:
+    state = optimizer.state_dict()
+    if packed := state["param_groups"][0].get(_state_dicts.KEY):
+        state["param_groups"][0][_state_dicts.KEY] = _state_dicts.for_others(packed)
+    return state
 
 
 def _broadcast_all(tensors: Mapping[str, Tensor], root: int) -> None:

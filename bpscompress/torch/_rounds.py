@@ -1,5 +1,6 @@
 """When an optimizer's gradients are exchanged: once in each round, during its last pass."""
 
+import gc
 import weakref
 from collections import Counter
 from threading import RLock
@@ -8,30 +9,39 @@ from typing import Any
 from .._errors import ConfigError
 from .._lifecycle import current, is_initialized
 from . import _backward
-from ._gradients import Entry, Gradients, TensorRound
+from ._gradients import Entry, Gradients
 from ._import import Tensor, torch
-from ._together import optimizers_of
+from ._pending import fingerprint
+from ._together import Moment, optimizers_of
 
-# By a parameter's id. A newer optimizer takes its parameters from an older one.
+# By a parameter's id. A newer optimizer exchanges the parameters that it shares with an older one.
 _owners: weakref.WeakValueDictionary[int, "Rounds"] = weakref.WeakValueDictionary()
+
+
+def rounds_of(param: Tensor) -> "Rounds | None":
+    """Outside its job a model may still compute gradients of its own."""
+    rounds = _owners.get(id(param))
+    return rounds if rounds and param in rounds.gradients.entries and rounds.is_active else None
 
 
 class Rounds:
     def __init__(self, gradients: Gradients, sparse_as_dense: bool) -> None:
         self.gradients, self._sparse_as_dense = gradients, sparse_as_dense
-        self._hooks: list[Any] = []
-        self._lost: str | None = None  # the name of a parameter that a newer optimizer has
+        self._hooks: dict[Tensor, list[Any]] = {}
+        self.lent: dict[Tensor, Any] = {}  # with the newer optimizers, which must last as long
         self._lock = RLock()  # each device's gradients come on a thread of its own
         self._all = optimizers_of(gradients.job)
         self._all.add(int(gradients.claim.names), self)
 
         self._passes = 0
-        self._behind = False  # the last round ended inside backward() on other workers alone
-        self._exchanged: TensorRound | None = None  # until a step applies it
+        self._has_stepped = self._is_in_ddp = False
+        self._caught_up = False  # some workers got the last result in backward(), and some later
         self._arrivals: Counter[Entry] = Counter()  # in this pass
         self._most_arrivals: dict[Entry, int] = {}  # in any pass so far
         self._witness: dict[Tensor, int] = {}  # one gradient's version after the last pass
-        self._applied: dict[Entry, tuple[weakref.ref[Tensor], int]] = {}
+        self._applied: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
+        if any(older and not older._has_stepped for older in map(rounds_of, gradients.entries)):
+            gc.collect()  # so that all workers agree on which of those are still there
         for entry in gradients.entries.values():
             self.watch(entry)
 
@@ -39,78 +49,108 @@ class Rounds:
     def passes_per_step(self) -> int:
         return self.gradients.accumulation.own_passes(self.gradients.job.place)
 
+    @property
+    def is_active(self) -> bool:
+        return is_initialized() and current() is self.gradients.job
+
     def watch(self, entry: Entry) -> None:
-        older = _owners.get(id(entry.param))
-        if older and older is not self and entry.param in older.gradients.entries:
-            older._give_way(entry.param)
-        _owners[id(entry.param)] = self
-        self._hooks += _backward.watch(entry.param, self._arrived, self._arriving)
+        param, own = entry.param, self.gradients.optimizer
+        if (older := rounds_of(param)) and older is not self:
+            # One that has stepped may well be retired, and one that has not is still to be used.
+            is_other = getattr(older.gradients.optimizer, "state", own.state) is not own.state
+            entry.shared = older.gradients.entries[param].shared or (
+                is_other and not older._has_stepped
+            )
+            older._lend(param, own)
+        _owners[id(param)] = self
+        if not self._is_in_ddp:
+            self._hooks[param] = _backward.watch(param, self._arrived, self._arriving)
+
+    def leave_passes_to_ddp(self) -> None:
+        """Gradients that come about in another way are still exchanged, in `step()`."""
+        self._is_in_ddp = True
+        while self._hooks:
+            for hook in self._hooks.popitem()[1]:
+                hook.remove()
 
     def synchronize(self, stepping: bool = False) -> None:
-        if self._lost:
-            raise ConfigError(
-                f"a newer DistributedOptimizer has taken over {self._lost!r}; to go back to this "
-                "one, wrap it again"
-            )
-        if self._exchanged is None:
-            self._all.exchange(self.gradients.job, [self], False)
-            if stepping and self._behind:
-                self.gradients.warn_once(
-                    "this worker had too few backward passes, so it got the average only in "
-                    "step(). If gradients are clipped or changed before that, replicas drift "
-                    "apart: call optimizer.synchronize() first"
+        """Sees to it that all gradients of this optimizer have been exchanged, by it or another."""
+        involved = self._involved()
+        for other in involved:
+            ours, theirs = self.gradients.accumulation, other.gradients.accumulation
+            if ours != theirs:
+                raise ConfigError(
+                    "optimizers that share parameters share their exchange, so give them the same "
+                    "op, backward_passes_per_step and other options for accumulation"
                 )
+            if other.gradients.exchanged and other.gradients.pending.all_unset:
+                other._start_again()
+        if due := [each for each in involved if not each.gradients.exchanged]:
+            self._all.exchange(self.gradients.job, [*due], "step" if stepping else "synchronize")
+        for each in involved if stepping else ():
+            if each._caught_up:
+                each._check_same_gradients()
 
     def applied(self) -> None:
         """A step has used the gradients. Those that stay as they are need no further exchange."""
-        self._passes, self._exchanged = 0, None
-        self._applied = {
-            entry: (weakref.ref(gradient), gradient._version)
-            for param, entry in self.gradients.entries.items()
-            if (gradient := param.grad) is not None
-        }
+        self._has_stepped = True
+        for each, params in self._involved().items():
+            each._passes = 0
+            for param in params:
+                if (gradient := param.grad) is not None:
+                    each._applied[param] = weakref.ref(gradient), gradient._version
 
     def discard(self) -> None:
-        """The gradients are zeroed."""
-        if self.gradients.round and self.gradients.round.under_way and self._active():
+        """This optimizer's gradients are zeroed."""
+        for each, params in self._involved().items():
+            each._start_again()
+            each.gradients.pending.drop(params)
+
+    def _involved(self) -> dict["Rounds", list[Tensor]]:
+        involved = {self: list(self.gradients.entries)} if self.gradients.entries else {}
+        for param in self.lent:
+            involved.setdefault(_owners[id(param)], []).append(param)
+        return involved
+
+    def _start_again(self) -> None:
+        if self.gradients.round and self.gradients.round.under_way and self.is_active:
             # A pass broke off, and the other workers wait for the rest.
-            self._all.exchange(self.gradients.job, [self], False)
-        done, self._exchanged, self._passes = self._exchanged, None, 0
-        self.gradients.round = None
+            self._all.exchange(self.gradients.job, [self], "synchronize")
+        self.gradients.round, self.gradients.exchanged = None, False
+        self._passes, self._caught_up = 0, False
         self._arrivals.clear()
-        specs = [entry.spec for entry in done.under_way if entry.spec] if done else []
-        if done and any(spec.ef or spec.mu is not None for spec in specs):
-            overflowed = self.gradients.loss_scale() < done.loss_scale or not all(
-                work.tensor.isfinite().all() for work in done.under_way.values()
+
+    def _lend(self, param: Tensor, newer: Any) -> None:
+        self.lent[param] = newer
+        self.gradients.remove(param)
+        for hook in self._hooks.pop(param, ()):
+            hook.remove()
+
+    def _check_same_gradients(self) -> None:
+        self._caught_up = False
+        own = [fingerprint(p.grad) for p in self.gradients.entries if p.grad is not None]
+        name = f"{self.gradients.claim.names}/same()"
+        if len(set(self.gradients.job.gather_objects(hash(tuple(own)), name))) > 1:
+            raise ConfigError(
+                "a worker had too few backward passes, so it got the average only in step(), and "
+                "the others have clipped or changed theirs since. The replicas would drift apart; "
+                "call optimizer.synchronize() on all workers before changing gradients"
             )
-            if not overflowed:
-                self.gradients.warn_once(
-                    "gradients were zeroed with no step(), but they have been exchanged, and stay "
-                    "in the residual and the momentum. Around a backward pass that is not for "
-                    "these parameters, call requires_grad_(False) on them, or pass inputs="
-                )
-
-    def _give_way(self, param: Tensor) -> None:
-        self._lost = self.gradients.entries[param].name
-        while self._hooks:
-            self._hooks.pop().remove()
-
-    def _active(self) -> bool:
-        """Outside its job a model may still compute gradients of its own."""
-        return not self._lost and is_initialized() and current() is self.gradients.job
 
     def _arriving(self, param: Tensor) -> None:
         now = self.gradients.round
         if now and (work := now.under_way.get(self.gradients.entries[param])):
             if param.grad is work.tensor:  # it must not be added to while it is exchanged
                 param.grad = None
-        elif (self._passes or self._exchanged) and not self._arrivals and self._zeroed_elsewhere():
-            self.discard()
+            return
+        self.gradients.pending.is_held(param, trust_zeros=True)
+        if self._passes and not self._arrivals and self._zeroed_elsewhere():
+            self._start_again()
 
     def _zeroed_elsewhere(self) -> bool:
         """As by the model's `zero_grad`. A pass may also leave zeros, so they count only if
         something has written to a gradient since."""
-        written = self._exchanged is not None or any(
+        written = any(
             param.grad is not None and param.grad._version != version
             for param, version in self._witness.items()
         )
@@ -120,17 +160,21 @@ class Rounds:
         )
 
     def _arrived(self, param: Tensor) -> None:
-        if not self._active() or param.grad is None:
+        if not self.is_active or param.grad is None:
             return
         with self._lock:
-            if self._exchanged is not None:
+            if param in self.gradients.pending:
                 shared = self.gradients.accumulation.global_batch
                 option = "global_batch_count_per_step" if shared else "backward_passes_per_step"
-                raise ConfigError(
+                self.gradients.pending.refuse(
+                    param,
                     "backward() was called again after the gradients had been exchanged, with no "
                     f"step() or zero_grad() between. To accumulate, raise {option}, which gives "
-                    f"this worker {self.passes_per_step}"
+                    f"this worker {self.passes_per_step}",
                 )
+                return
+            self.gradients.exchanged = False
+            self.gradients.note_scaler()
             self._all.in_pass(self.gradients.job)
             entry = self.gradients.entries[param]
             self._arrivals[entry] += 1
@@ -159,6 +203,7 @@ class Rounds:
 
     def _start(self, entry: Entry, passes: int) -> None:
         param = entry.param
+        self.gradients.pending.is_held(param, trust_zeros=True)
         if param.grad is None:
             param.grad = torch.zeros_like(param)
         elif param.grad.layout != torch.strided:
@@ -169,12 +214,12 @@ class Rounds:
         return self.gradients.accumulation.weight(self.gradients.job.place, passes)
 
     def _is_fresh(self, entry: Entry) -> bool:
-        gradient, applied = entry.param.grad, self._applied.get(entry)
-        if gradient is None:
+        gradient, applied = entry.param.grad, self._applied.get(entry.param)
+        if gradient is None or entry.param in self.gradients.pending:
             return False
         return not applied or applied[1] != gradient._version or applied[0]() is not gradient
 
-    def exchange(self, in_backward: bool) -> None:
+    def exchange(self, moment: Moment) -> None:
         """Exchanges what has not left yet, and waits. A worker that lacks a gradient which another
         has sends zeros."""
         under_way, entries = self.gradients.begin().under_way, self.gradients.entries.values()
@@ -186,13 +231,13 @@ class Rounds:
         }
         own_passes = max(self._passes, self.passes_per_step if under_way else 0)
         most_passes = self.gradients.accumulation.most_passes(self.gradients.job.place)
-        present, late_anywhere, reached, (early,) = self.gradients.anywhere(
+        present, late_anywhere, reached, moments = self.gradients.anywhere(
             (entry in under_way or self._is_fresh(entry) for entry in entries),
             (entry in late for entry in entries),
             (own_passes > count for count in range(most_passes)),
-            [in_backward],
+            [moment == "backward", moment == "step"],
         )
-        self._behind = early and not in_backward
+        self._caught_up, self._passes = all(moments), 0
         passes, rests = sum(reached), {}
         for entry, wanted, in_parts in zip(entries, present, late_anywhere, strict=True):
             if wanted and entry not in under_way:
@@ -206,4 +251,3 @@ class Rounds:
             entry.param.grad = work.tensor
         for entry, work in rests.items():
             entry.param.grad.detach().add_(work.wait())
-        self._exchanged = done if done.under_way else None

@@ -16,6 +16,10 @@ def class_of(optimizer: Any) -> Any:
     return getattr(optimizer, "_wrapped_class", type(optimizer))
 
 
+def is_wrapper(optimizer: Any) -> bool:
+    return hasattr(type(optimizer), "_wrapped_class")
+
+
 def is_sgd(optimizer: Any) -> bool:
     """Whether it updates as SGD does. PyTorch wraps each class's `step`, inherited or not."""
     own = optimizer and inspect.unwrap(class_of(optimizer).step)

@@ -18,6 +18,15 @@ from ._import import Tensor, torch
 def checked(name: str, tensor: Any) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise ConfigError(f"{name}: expected a tensor, not {type(tensor).__name__}")
+    if type(tensor) is not Tensor and (
+        hasattr(tensor, "device_mesh")
+        or hasattr(tensor, "_fsdp_flattened")
+        or hasattr(tensor, "_is_flat_param")
+    ):
+        raise ConfigError(
+            f"{name} is sharded, by FSDP or as another DTensor, and FSDP2 (fully_shard), FSDP and "
+            "tensor parallelism are not supported; each worker needs the whole model"
+        )
     return tensor
 
 

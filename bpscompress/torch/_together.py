@@ -1,19 +1,21 @@
 """Several optimizers in one job. A backward pass may reach other ones on each worker, and in
 another order, so the workers agree on which exchange before any of them waits."""
 
-from typing import Protocol
+from typing import Literal, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from .._front.round import anywhere
 from ..exchange.job import Job
 from ._backward import PassEnd
 
+Moment = Literal["backward", "synchronize", "step"]  # the call in which a worker exchanges
+
 
 class Member(Protocol):
     def end_pass(self) -> bool:
         """Returns whether its round is due."""
 
-    def exchange(self, in_backward: bool) -> None: ...
+    def exchange(self, moment: Moment) -> None: ...
 
 
 class Optimizers:
@@ -30,7 +32,7 @@ class Optimizers:
         """From inside a backward pass."""
         self._end.await_it(lambda: self._pass_ended(job))
 
-    def exchange(self, job: Job, due: list[Member], in_backward: bool) -> None:
+    def exchange(self, job: Job, due: list[Member], moment: Moment) -> None:
         """Exchanges these, and any that are due on another worker."""
         if len(numbers := sorted(self._numbers)) > 1:
             members = [self._members.get(number) for number in numbers]
@@ -40,11 +42,11 @@ class Optimizers:
                 job.fail("has dropped an optimizer that another worker still trains with")
             due = [*filter(None, chosen)]
         for member in due:
-            member.exchange(in_backward)
+            member.exchange(moment)
 
     def _pass_ended(self, job: Job) -> None:
         if due := [member for member in list(self._members.values()) if member.end_pass()]:
-            self.exchange(job, due, True)
+            self.exchange(job, due, "backward")
 
 
 _by_job: WeakKeyDictionary[Job, Optimizers] = WeakKeyDictionary()

@@ -166,12 +166,13 @@ def test_clipping_and_a_scaler_see_the_average_and_all_skip_an_overflow(two, way
     equals_one_process(two, way, script)
 
 
-def test_the_loss_scale_stays_out_of_the_residuals(two, way):
+@pytest.mark.parametrize("is_passed", [True, False])
+def test_the_loss_scale_stays_out_of_the_residuals(two, way, is_passed):
     def run(enabled):
         net = n.mlp()
         scaler = torch.amp.GradScaler("cpu", 4, growth_interval=1, enabled=enabled)
-        optimizer = n.sgd(net, momentum=0.9)
-        net, optimizer = n.distributed(way, net, optimizer, TOPK | {"momentum": "nesterov"}, scaler)
+        optimizer, params = n.sgd(net, momentum=0.9), TOPK | {"momentum": "nesterov"}
+        net, optimizer = n.distributed(way, net, optimizer, params, scaler if is_passed else None)
         for step in range(8):
             optimizer.zero_grad()
             scaler.scale(n.loss_of(net, *n.share(step))).backward()
@@ -180,6 +181,70 @@ def test_the_loss_scale_stays_out_of_the_residuals(two, way):
         return n.weights(net)
 
     assert_array_equal(*two.run(lambda: (run(True), run(False)))[0])
+
+
+def test_each_model_follows_the_scaler_that_its_own_loss_went_through(two, way):
+    def run(enabled):
+        scalers = [
+            torch.amp.GradScaler("cpu", 4, growth_interval=interval, enabled=enabled and is_on)
+            for interval, is_on in ((1, True), (3, True), (1, False))
+        ]
+        pairs = [n.distributed(way, net := n.mlp(), n.sgd(net), "topk") for _ in scalers]
+        for step in range(5):
+            losses = [n.loss_of(net, *n.share(step)) for net, _ in pairs]
+            for loss in [each.scale(loss) for each, loss in zip(scalers, losses, strict=True)]:
+                loss.backward()
+            for scaler, (_, optimizer) in zip(scalers, pairs, strict=True):
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+        return [n.weights(net) for net, _ in pairs]
+
+    assert_array_equal(*two.run(lambda: (run(True), run(False)))[0])
+
+
+def test_a_scale_that_cannot_be_learned_names_the_argument(two, way):
+    def work():
+        scaler = torch.amp.GradScaler("cpu")
+        model, optimizer = n.distributed(way, net := n.mlp(), n.sgd(net), "topk")
+        n.loss_of(model, *n.share(0)).backward(scaler.scale(torch.ones(())))
+        with pytest.raises(bps.ConfigError, match="grad_scaler="):
+            scaler.step(optimizer)
+        return n.weights(net)
+
+    assert_replicas_match(two.run(work), n.weights(n.mlp()), 0)
+
+
+def test_a_whole_step_may_be_compiled(two, way):
+    def run(compiles):
+        net, scaler = n.mlp(), torch.amp.GradScaler("cpu", 4, growth_interval=1)
+        optimizer = n.sgd(net, momentum=0.9)
+        model, optimizer = n.distributed(way, net, optimizer, "topk k=5% momentum=nesterov")
+
+        def step(x, y):
+            optimizer.zero_grad()
+            scaler.scale(loss := n.loss_of(model, x, y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            return bps.allreduce(loss.detach()) + bps.stats().servers
+
+        def backend(graph, _):
+            traces.extend(node.meta.get("stack_trace", "") for node in graph.graph.nodes)
+            return graph
+
+        with n.compiler_settings():
+            step = torch.compile(step, backend=backend) if compiles else step
+            losses = [float(step(*n.share(i))) for i in range(4)]
+        return np.r_[n.weights(net), losses]
+
+    def work():
+        results = run(True), run(False)
+        assert any("loss_of" in trace for trace in traces)
+        assert not [trace for trace in traces if "/bpscompress/" in trace]
+        return results
+
+    traces = []
+    np.testing.assert_allclose(*two.run(work)[0], atol=1e-6)
 
 
 class Tied(nn.Module):

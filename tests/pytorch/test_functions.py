@@ -120,7 +120,7 @@ def test_the_hook_refuses_what_it_cannot_serve(two):
             with pytest.raises(bps.ConfigError, match=text):
                 bps.HookState(*arguments)
         model.register_comm_hook(copy.deepcopy(bps.HookState(model)), bps.compression_hook)
-        with pytest.raises(bps.ConfigError, match="save_state"):
+        with pytest.raises(bps.ConfigError, match="holds no state"):
             n.train(model, n.sgd(net), 1)
 
     two.run(work)

@@ -1,5 +1,6 @@
 """What only `DistributedOptimizer` does."""
 
+import contextlib
 import copy
 import io
 import itertools
@@ -229,23 +230,6 @@ def test_sparse_adam_gets_sparse_gradients(alone):
     assert_allclose(ours, script(lambda inner: inner), atol=1e-6)
 
 
-@pytest.mark.parametrize("freezes", [False, True])
-def test_a_gans_discarded_gradients_warn_once_unless_they_are_never_made(alone, freezes):
-    maker, judge = nn.Linear(4, 64), n.mlp()
-    makers, judges = (wrapped(net, compression_params=ONEBIT) for net in (maker, judge))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for step in range(3):
-            n.train(judge.requires_grad_(True), judges, [step])
-            makers.zero_grad()
-            judge.requires_grad_(not freezes)(maker(torch.ones(2, 4))).sum().backward()
-            makers.step()
-    assert ["requires_grad_(False)" in str(each.message) for each in caught] == [True] * (
-        not freezes
-    )
-    assert rounds_of("1/2.bias") == (3 if freezes else 6)
-
-
 def test_an_optimizer_with_a_memory_survives_warm_restarts(alone):
     net = n.mlp(hidden=64)
     optimizer = wrapped(net, n.sgd(net, lr=0.05, momentum=0.9), compression_params=ONEBIT)
@@ -274,8 +258,7 @@ def test_an_optimizer_regime(two):
         second.__setstate__(snapshot)
         if way != "alone":
             assert (rounds_of("0/2.bias"), rounds_of("1/2.bias")) == (4, 4)
-            with pytest.raises(bps.ConfigError, match="a newer DistributedOptimizer"):
-                first.step()
+        n.train(net, first, 1, data)
         return n.train(net, second, 2, data)
 
     assert_replicas_match(two.run(lambda: script("optimizer", n.share)), script("alone", n.batch))
@@ -307,13 +290,6 @@ def test_a_training_platforms_context(two):
         return n.weights(net)
 
     assert_replicas_match(two.run(work), n.train(net := n.mlp(), n.sgd(net), 5, n.batch), 1e-4)
-
-
-def test_loading_a_state_dict_alone_warns_of_the_lost_residuals(alone):
-    optimizer = wrapped(net := n.mlp(), compression_params=ONEBIT)
-    optimizer.load_state_dict(optimizer.state_dict())
-    with pytest.warns(UserWarning, match="bps.load_state"):
-        n.train(net, optimizer, 1)
 
 
 def test_after_shutdown_the_model_is_its_own_and_the_optimizer_says_so(alone):
@@ -390,17 +366,57 @@ def test_after_too_few_passes_a_scaler_still_skips_on_all_workers(two):
     assert scales == (2**15, 2**15)
 
 
-def test_a_worker_that_gets_the_average_only_in_step_is_warned(two):
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_worker_that_gets_the_average_only_in_step_never_drifts(two, clips):
     def work():
         optimizer = bps.DistributedOptimizer(n.sgd(net := n.mlp()))
         if bps.rank() == 0:
-            n.loss_of(net, *n.batch(0)).backward()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+            (2 * n.loss_of(net, *n.batch(0))).backward()
+        if clips:
+            nn.utils.clip_grad_norm_(net.parameters(), 0.01)
+        refused = pytest.raises(bps.ConfigError, match=r"synchronize\(\) on all workers")
+        with refused if clips else contextlib.nullcontext():
             optimizer.step()
-        return ["synchronize() first" in str(each.message) for each in caught]
+        return n.weights(net)
 
-    assert two.run(work) == [[], [True]]
+    assert_replicas_match(two.run(work), n.train(net := n.mlp(), n.sgd(net), 1 - clips, n.batch))
+
+
+@pytest.mark.parametrize("order", ["together", "in turns"])
+@pytest.mark.parametrize("params", [None, LOSSLESS], ids=["plain", "momentum"])
+def test_optimizers_that_share_parameters_both_step_on_one_exchange(two, order, params):
+    def script(way, data):
+        net, head = n.mlp(), nn.Linear(24, 10)
+        models = net, nn.Sequential(*net[:2], head)
+        optimizers = [
+            torch.optim.SGD(model.parameters(), lr, mu, nesterov=True)
+            for model, lr, mu in zip(models, (0.1, 0.03), (0.9, 0.5), strict=True)
+        ]
+        if way != "alone":
+            optimizers = [wrapped(*x, compression_params=params) for x in zip(models, optimizers)]  # noqa: B905
+        for step in range(5):
+            for turn in [(0, 1)] if order == "together" else [(0,), (1,)]:
+                for each in turn:
+                    optimizers[each].zero_grad()
+                sum(n.loss_of(models[each], *data(step)) for each in turn).backward()
+                for each in turn:
+                    optimizers[each].step()
+        if way != "alone":
+            raw = [x.raw_bytes for name, x in bps.stats().tensors.items() if "0.bias" in name]
+            assert raw == [4 * 24 * (5 if order == "together" else 10)]
+        return np.r_[n.weights(net), n.weights(head)]
+
+    assert_replicas_match(two.run(lambda: script("optimizer", n.share)), script("alone", n.batch))
+
+
+def test_a_gradient_with_one_optimizers_momentum_in_it_is_refused_to_another(alone):
+    first = wrapped(net := n.mlp())
+    n.train(net, first, 1)
+    n.train(net, wrapped(net, n.sgd(net, momentum=0.9), compression_params=LOSSLESS), 1)
+    before = n.weights(net)
+    with pytest.raises(bps.ConfigError, match="byteps_momentum_type"):
+        n.train(net, first, 1)
+    assert_array_equal(n.weights(net), before)
 
 
 def test_state_that_is_broadcast_to_the_original_suits_a_fused_wrapper_and_its_schedule(two):
@@ -422,6 +438,18 @@ def test_state_that_is_broadcast_to_the_original_suits_a_fused_wrapper_and_its_s
         return n.weights(net).tobytes(), optimizer.param_groups[0]["lr"]
 
     assert [rate for _, rate in set(two.run(work))] == [0.0125]
+
+
+def test_compiled_autograd_is_refused_by_name(two):
+    def work():
+        optimizer, (x, y) = wrapped(net := n.mlp()), n.share(0)
+        with n.compiler_settings(compiled_autograd=True):
+            step = torch.compile(lambda: n.loss_of(net, x, y).backward(), backend="eager")
+            with pytest.raises(bps.ConfigError, match="compiled_autograd off"):
+                step()
+        optimizer.zero_grad()
+
+    two.run(work)
 
 
 def test_a_lazy_module_needs_a_forward_pass_first(alone):
