@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--batch", type=int, default=2, help="rows of 64 tokens, on each worker")
     parser.add_argument("--lr", type=float, default=1e-4)
-    parser.add_argument("--codec", nargs="+", default=["quantize bits=4 ef=vanilla"])
+    parser.add_argument("--codec", nargs="+", default=["int4"])
     args = parser.parse_args()
 
     # A topic may quote others, and no held-out row should be in the training set too.

@@ -67,7 +67,7 @@ def main() -> None:
     )
     model = DistributedDataParallel(net, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, nesterov=True)
-    state = bps.HookState(model, "onebit scaling=true ef=vanilla momentum=nesterov", optimizer)
+    state = bps.HookState(model, "onebit momentum=nesterov", optimizer)
     model.register_comm_hook(state, bps.compression_hook)
 
     done = load(args.folder, net, optimizer)

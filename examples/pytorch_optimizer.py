@@ -16,7 +16,7 @@ import bpscompress.torch as bps
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--epochs", type=int, default=10)
-parser.add_argument("--compression", default="topk k=1% ef=vanilla momentum=nesterov")
+parser.add_argument("--compression", default="topk k=1% momentum=nesterov")
 args = parser.parse_args()
 
 bps.init()

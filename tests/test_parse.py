@@ -113,7 +113,23 @@ def test_a_groups_string_does_not_undo_the_optimizers_opting_out():
 def test_a_users_codec_keeps_a_name_that_is_also_an_alias(monkeypatch):
     monkeypatch.setattr("bpscompress.compression.codec._known", {})
     bps.register_codec("sign", Ternary)
-    assert str(parse_spec("w", "sign")) == "sign"
+    assert str(parse_spec("w", "sign")) == "sign ef=vanilla"
+
+
+def test_a_users_codec_that_is_right_on_average_gets_no_feedback(monkeypatch):
+    class Rounding(bps.Codec):
+        def payload_size(self, n):
+            return n
+
+        def encode(self, x, out, key):
+            out.view("i1")[:] = np.floor(x + np.random.default_rng(key).random(x.size))
+
+        def decode(self, payload, out, key):
+            out[:] = payload.view("i1")
+
+    monkeypatch.setattr("bpscompress.compression.codec._known", {})
+    bps.register_codec("rounding", Rounding)
+    assert str(parse_spec("w", "rounding")) == "rounding"
 
 
 @pytest.mark.parametrize("state", [{}, STATEFUL])

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,6 +43,7 @@ class Codec(ABC):
 Codec.__module__ = "bpscompress"
 
 _known: dict[str, tuple[str, Codec]] = {}  # by plain spelling: the name as given, and the codec
+_biased: dict[str, bool] = {}
 
 
 def plain_spelling(name: str) -> str:
@@ -66,6 +68,7 @@ def register_codec(name: str, codec: type[Codec] | Codec) -> None:
             "choose another name"
         )
     _known[plain_spelling(name)] = name, _instance(name, codec)
+    _biased.pop(plain_spelling(name), None)
 
 
 def find_codec(name: str) -> tuple[str, Codec] | None:
@@ -73,6 +76,24 @@ def find_codec(name: str) -> tuple[str, Codec] | None:
     if plain_spelling(name) not in _known and (entry := _installed(name)):
         register_codec(entry.name, _load(entry))
     return _known.get(plain_spelling(name))
+
+
+def needs_feedback(name: str) -> bool:
+    """Whether a user's codec is biased, and error feedback can mend that.
+
+    One that draws nothing from its key makes the same error every time, so it is biased. Feedback
+    converges if that error is smaller than the input.
+    """
+    if (name := plain_spelling(name)) not in _biased:
+        codec, x = _known[name][1], np.random.default_rng(0).standard_normal(4096, np.float32)
+        x.flags.writeable, results = False, np.zeros((2, x.size), np.float32)
+        with suppress(Exception):  # its first real use says what is wrong
+            for key, result in enumerate(results):
+                codec.encode(x, payload := np.zeros(codec.payload_size(x.size), np.uint8), key)
+                codec.decode(payload, result, key)
+        error = np.linalg.norm(results[0] - x) / np.linalg.norm(x)
+        _biased[name] = np.array_equal(*results) and bool(0 < error < 1)
+    return _biased[name]
 
 
 def codec_names() -> list[str]:

@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from decimal import Context, Decimal, InvalidOperation
 from typing import Any
@@ -117,7 +117,9 @@ def _spec_of(given: "_Values") -> Spec:
         own["k"] = given.k()
     elif compressor == "onebit":
         block = given.block()
-        if given.switch("scaling", auto=True):  # without it there is no scale for a block to share
+        if given.switch(
+            "scaling", auto=lambda: True
+        ):  # without it there is no scale for a block to share
             own |= {"scaling": True, "block": block}
     elif compressor == "quantize":
         own["bits"] = given.whole("bits", "4 or 8", (4, 8)) or 8
@@ -135,11 +137,12 @@ def _spec_of(given: "_Values") -> Spec:
     lossy = compressor != "none" or own["values"] is not None
     spec = Spec(
         compressor=compressor,
-        ef=given.switch("ef", "vanilla", auto=is_biased(compressor, own.get("k"))) and lossy,
+        ef=given.switch("ef", "vanilla", lambda: is_biased(compressor, own.get("k"))) and lossy,
         mu=given.mu() if given.switch("momentum", "nesterov") else None,
         **own,
     )
-    return replace(spec, opted_out=frozenset(filter(given.is_turned_off, spec.lacks)))
+    off = frozenset(filter(given.is_turned_off, _SAFE_DEFAULTS))
+    return replace(spec, opted_out=off & spec.lacks) if off else spec
 
 
 def _meaning(name: str, typed: Any, value: Any) -> dict[str, Any]:
@@ -218,10 +221,10 @@ class _Values:
     def is_turned_off(self, key: str) -> bool:
         return key in self._keys and _word(self._keys[key]) in _NO
 
-    def switch(self, key: str, on: str = "true", auto: bool = False) -> bool:
+    def switch(self, key: str, on: str = "true", auto: Callable[[], bool] = bool) -> bool:
         word = _word(self._keys.get(key, "off"))
         if _is_default(key, word):
-            return auto
+            return auto()
         if word not in (on, *_YES, *_NO):
             raise self._unknown(key, (on, "false"))
         return word not in _NO

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .codec import BUILT_IN, needs_feedback
 from .dtypes import is_float
 
 SPARSE = ("topk", "randomk")
@@ -14,7 +15,9 @@ QUANTIZE_BLOCK = 256
 
 
 def is_biased(compressor: str, k: str | None) -> bool:
-    """Whether a built-in codec drops part of a gradient for good, without error feedback."""
+    """Whether a codec drops part of a gradient for good, without error feedback."""
+    if compressor not in BUILT_IN:
+        return needs_feedback(compressor)
     return compressor in ("onebit", "quantize", *SPARSE) and k != "100%"
 
 
@@ -91,7 +94,7 @@ class Spec:
 
     def caution(self) -> str | None:
         """Why this combination is known to train badly, unless the user has opted for that."""
-        forgotten = self.lacks - self.opted_out
+        forgotten = self.lacks - self.opted_out if self.compressor in BUILT_IN else frozenset()
         if "scaling" in forgotten and self.ef:
             return (
                 "onebit with error feedback needs scaling=True: a magnitude of 1 swamps the "
