@@ -38,6 +38,13 @@ def sgd(net, **options):
     return torch.optim.SGD(net.parameters(), **{"lr": 0.1} | options)
 
 
+class StandIn(torch.optim.Optimizer):
+    """As training frameworks wrap an optimizer: a subclass that skips the constructor."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups = inner, inner.param_groups
+
+
 def distributed(way, net, optimizer, params=None, scaler=None, **options):
     """The model to call, and the optimizer to step. The way "alone" is PyTorch's own."""
     if way == "optimizer":

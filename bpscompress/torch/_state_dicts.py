@@ -20,7 +20,9 @@ Packed = tuple[Tensor]
 
 def carry(optimizer: Any) -> Packed | None:
     """From now on its state dicts have the state. Returns any that it had loaded before."""
-    if _save not in optimizer._optimizer_state_dict_post_hooks.values():
+    if (hooks := vars(optimizer).get("_optimizer_state_dict_post_hooks")) is None:
+        return None  # it only stands for another optimizer, which will be found too
+    if _save not in hooks.values():
         optimizer.register_state_dict_post_hook(_save)
         optimizer.register_load_state_dict_post_hook(_load)
     packed: Packed | None = optimizer.param_groups[0].pop(KEY, None)

@@ -86,6 +86,7 @@ def _then_applying(optimizer: Any, closure: Callable[..., Any]) -> Callable[...,
 def _before_judging(scaler: Any, optimizer: Any) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         return
+    Pending.steps += 1  # even if the scaler skips it
     for gradients in owners_of(optimizer):
         gradients.check_scaler(scaler)
     # After too few passes, a scaler would judge this worker's gradients, and skip a step alone.

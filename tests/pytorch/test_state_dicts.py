@@ -74,12 +74,14 @@ def test_each_worker_loads_its_own_and_the_run_has_the_same_bits(two, way, loads
     assert_replicas_match(resumed(two, run, **small), unbroken(two, run, **small), 0)
 
 
-@pytest.mark.parametrize("keeper", ["optimizer", "HookState"])
+@pytest.mark.parametrize("keeper", ["optimizer", "HookState", "a stand-in"])
 def test_a_hook_that_was_not_given_its_optimizer_resumes_too(two, keeper):
     def run(steps, saved):
-        model, state = with_hook(net := n.mlp(), "int4")
-        optimizer = torch.optim.SGD(net.parameters(), 0.1)
-        kept = net, optimizer if keeper == "optimizer" else state
+        net = n.mlp()
+        stand_in = n.StandIn(n.sgd(net)) if keeper == "a stand-in" else None
+        model, state = with_hook(net, "int4", stand_in)
+        optimizer = stand_in.inner if stand_in else n.sgd(net)
+        kept = net, state if keeper == "HookState" else optimizer
         for each, own in zip(kept, opened(saved[bps.rank()]) if saved else (), strict=False):
             each.load_state_dict(own)
         return n.train(model, optimizer, steps), stored([each.state_dict() for each in kept])
