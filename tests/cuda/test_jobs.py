@@ -8,6 +8,8 @@ from numpy.testing import assert_array_equal
 
 import bpscompress as bps
 import gpu
+from bpscompress._lifecycle import current
+from bpscompress.compression import cuda
 from reference import CODECS, STATEFUL, Exchange, gradient, through_values
 from rounds import SIZE, SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
 
@@ -52,6 +54,22 @@ def test_checkpoints_move_between_devices_and_the_host_and_nan_restarts_all(jobs
     assert np.isnan(unbroken[9][:1000]).all()
     assert_array_equal(run([0, 1], False) + run([2, 3, 4], True) + run([5], False), unbroken)
     assert (jobs.cwd / "saved/bpscompress.state").read_bytes() == saved
+
+
+def test_a_round_that_is_not_kept_is_taken_back_on_the_device(alone):
+    params = CODECS["onebit"] | STATEFUL
+    bps.declare("w", **params)
+    job, reference = current(), Exchange(params, 1, SIZE, SIZE, "w")
+    for step in range(6):
+        g = gradient(SIZE, 0, step)
+        g[5] = np.inf if step == 3 else g[5]
+        array = gpu.Array(g)
+        operation = job.sum("w", (g.dtype, g.shape), True, tentative=True)
+        job.start(operation, cuda.find("w", array))
+        job.wait(operation)
+        if step not in (2, 3):
+            job.keep(["w"])
+            assert_array_equal(array.get(), reference.push_pull([g]))
 
 
 def test_bfloat16_is_averaged_and_traced(jobs):
