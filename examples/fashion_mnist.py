@@ -59,11 +59,12 @@ def main() -> None:
     net = build()
 
     # These apply to every parameter...
-    compression = {"compressor": "onebit", "scaling": True, "ef": "vanilla", "momentum": "nesterov"}
+    compression = "onebit momentum=nesterov"
     # ...except where its own attributes say otherwise. Nearly all the weights are in this layer.
     hidden = net.collect_params("hidden_weight")
     hidden.setattr("byteps_compressor_type", "topk")
     hidden.setattr("byteps_compressor_k", "1%")
+    hidden.setattr("byteps_ef_type", "vanilla")
     net.collect_params("output_.*").setattr("byteps_compressor_type", "none")
     if args.uncompressed:
         net.collect_params().setattr("byteps_compressor_type", "none")

@@ -15,7 +15,7 @@ import bpscompress.keras as bps
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--epochs", type=int, default=10)
-parser.add_argument("--compression", default="quantize bits=4 ef=vanilla")
+parser.add_argument("--compression", default="int4")
 args = parser.parse_args()
 
 bps.init()

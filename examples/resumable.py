@@ -71,7 +71,7 @@ def main() -> None:
         net.collect_params(),
         "sgd",
         {"learning_rate": 1.0, "momentum": 0.9, "wd": 1e-6},
-        compression_params="topk k=1% ef=vanilla momentum=nesterov",
+        compression_params="topk k=1% momentum=nesterov",
     )
     first_try = bps.broadcast_object(bps.rank() == 0 and not args.folder.exists())
     if bps.rank() == 0:

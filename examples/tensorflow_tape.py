@@ -27,7 +27,7 @@ loss_of = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 def step(x: tf.Tensor, y: tf.Tensor) -> None:
     with tf.GradientTape() as tape:
         loss = loss_of(y, model(x, training=True))
-    tape = bps.DistributedGradientTape(tape, compression_params="quantize bits=4 ef=vanilla")
+    tape = bps.DistributedGradientTape(tape, compression_params="int4")
     optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
 
 

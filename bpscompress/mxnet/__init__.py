@@ -13,7 +13,6 @@ from .._api import (
     push_pull,
     push_pull_async,
     rank,
-    save_state,
     size,
     stats,
 )
@@ -31,6 +30,7 @@ from ._functions import (
     broadcast_parameters,
     byteps_declare_tensor,
     byteps_push_pull,
+    save_state,
     suspend,
 )
 from ._optimizer import DistributedOptimizer

@@ -7,17 +7,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from .._errors import ConfigError
 from .._front import succession
 from .._front.options import general_keys, positive
 from .._lifecycle import current
 from ..compression.parse import Params
+from ..compression.partition import Array
 from ..compression.spec import Spec
+from ..exchange import worker_state
+from ..exchange.job import Job
 from . import _engine, _momentum
 from ._engine import NDArray
 from ._import import mx
 
-_SAVED_VERSION = 1
+_SAVED_VERSION = 2
 
 
 @dataclass
@@ -28,6 +33,9 @@ class _Own:
     predivide: float
     momentum: float | None
     restored: bool = False  # from saved states, and not used since
+    saved: Array | None = None  # the worker's own state that came with them
+    saved_indices: list[Any] = field(default_factory=list)
+    job: Job | None = None  # of the last exchange
     claim: succession.Claim | None = None
     tensors: dict[Any, tuple[str, Spec]] = field(default_factory=dict)
 
@@ -64,21 +72,28 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """Saved states hold this, so it is plain data with a version."""
-        options = {"keys": self._own.keys, "predivide": self._own.predivide}
-        return {"version": _SAVED_VERSION, "optimizer": self._optimizer, **options}
+        own = self._own
+        saved, indices = own.saved, own.saved_indices
+        if own.job:
+            indices = list(own.tensors)
+            saved = worker_state.save(own.job, self._names_by_index(indices))
+        state = None if saved is None else saved.tobytes()
+        return self._settings() | {"worker_state": state, "indices": indices}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != _SAVED_VERSION:
+        if state["version"] > _SAVED_VERSION:
             raise ConfigError(
                 f"this release cannot read a saved optimizer of format {state['version']}"
             )
         own = _Own(state["keys"], state["predivide"], _momentum.sgd_momentum(state["optimizer"]))
-        own.restored = True
+        own.restored, own.saved_indices = True, state.get("indices", [])
+        if saved := state.get("worker_state"):
+            own.saved = np.frombuffer(saved, np.uint8)
         self.__dict__.update(_optimizer=state["optimizer"], _own=own)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedOptimizer":
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.__setstate__(copy.deepcopy(self._settings(), memo))
         twin._own.restored = False  # it is another optimizer, with names of its own
         return twin
 
@@ -100,15 +115,16 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         several = isinstance(arguments[0], list | tuple)
         indices, weights, grads, states = arguments if several else ([each] for each in arguments)
         job, optimizer, predivide = current(), self._optimizer, self._own.predivide
+        _refuse_a_loss_scaler(job, optimizer.param_dict.get(indices[0]))
         if not self._own.tensors:  # all at once, so that one line can describe them
             for index in optimizer.param_dict or optimizer.idx2name:
                 job.declare(*self._tensor(index))
         names, specs = zip(*map(self._tensor, indices), strict=True)
-        assert self._own.claim is not None
-        has_history = self._own.restored and optimizer.num_update > optimizer.begin_num_update
-        everyones = (spec for _, spec in self._own.tensors.values())
-        self._own.claim.check_loaded_together(job, has_history, everyones)
-        self._own.restored = False
+        if self._own.restored:  # only now has a trainer told it the parameters, and so the names
+            known = self._names_by_index([*self._own.tensors, *self._own.saved_indices])
+            worker_state.load(job, known, self._own.saved)
+            self._own.restored, self._own.saved = False, None
+        self._own.job = job
         if any(spec.mu is not None for spec in specs):
             _momentum.check_momentum_unchanged(optimizer, self._own.momentum)
         work, rescales = [], []
@@ -136,6 +152,13 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
             else:
                 _momentum.update_without_momentum(optimizer, *each, spec.mu, rescales[i])
 
+    def _settings(self) -> dict[str, Any]:
+        options = {"keys": self._own.keys, "predivide": self._own.predivide}
+        return {"version": _SAVED_VERSION, "optimizer": self._optimizer, **options}
+
+    def _names_by_index(self, indices: list[Any]) -> dict[str, str]:
+        return {str(index): self._tensor(index)[0] for index in indices}
+
     def _tensor(self, index: Any) -> tuple[str, Spec]:
         own, optimizer = self._own, self._optimizer
         if index not in own.tensors:
@@ -151,3 +174,13 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
                 name += f"#{index}"  # a module lists a parameter once for each device
             own.tensors[index] = name, _momentum.spec_for(label, param, own.keys, optimizer)
         return own.tensors[index]
+
+
+def _refuse_a_loss_scaler(job: Job, param: Any) -> None:
+    """Gluon's own trainer looks for an overflow before it calls the optimizer."""
+    trainer = getattr(param, "_trainer", None)
+    if job.place.size > 1 and getattr(trainer, "_amp_loss_scaler", None) is not None:
+        raise ConfigError(
+            "under AMP, a gluon.Trainer with a DistributedOptimizer would skip steps on one worker "
+            "alone; use bps.DistributedTrainer(params, optimizer) in place of both"
+        )

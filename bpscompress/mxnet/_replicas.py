@@ -62,7 +62,13 @@ class BroadcastOnInit:
     def __call__(self, *arguments: Any) -> None:
         del self._param._init_impl
         self._param._init_impl(*arguments)
-        broadcast_values(self._job, {self._name: self._param}, self._root)
+        if self._job.place.rank != self._root:
+            broadcast_values(self._job, {self._name: self._param}, self._root)
+            return
+        # The root sends a copy, so that its forward pass waits for nobody.
+        with mx.autograd.pause():
+            copy = self._param.list_data()[0].copy()
+        broadcast_arrays(self._job, {self._name: copy}, self._root)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the net may be used on one worker alone, so it waits for no broadcast."""

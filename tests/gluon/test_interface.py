@@ -116,17 +116,26 @@ def test_gradients_written_by_hand_are_exchanged():
         assert np.count_nonzero(net[1].bias.grad().asnumpy()) == 1
 
 
-def test_saved_states_load_and_say_what_they_lack(tmp_path):
-    net = m.mlp()
-    trainer = bps.DistributedTrainer(net.collect_params(), "sgd", NAG, 0, LOSSLESS)
-    m.train(net, trainer, 3)
-    trainer.save_states(str(tmp_path / "states"))
-    assert b"bpscompress" not in (tmp_path / "states").read_bytes()
-    trainer.load_states(str(tmp_path / "states"))
-    with pytest.warns(UserWarning, match="neither residuals nor the momentum") as warned:
-        weights = m.train(net, trainer, [3, 4])
-    assert [each.filename for each in warned if each.category is UserWarning] == [m.__file__]
-    assert_allclose(weights, gluons_nag(5), atol=1e-6)
+@pytest.mark.filterwarnings("ignore:.*training suffers")
+def test_a_string_gets_the_safe_defaults_and_bytepss_spellings_do_not():
+    def applied(make_trainer):
+        net = m.mlp()
+        net[1].weight.byteps_compressor_type = "onebit"
+        m.train(net, make_trainer(net.collect_params()), 1)
+        label = max(name for name in bps.stats().tensors if name.endswith("/a_weight"))[0]
+        return [bps.stats().tensors[f"{label}/{x}_weight"].compression for x in "ab"]
+
+    def pickled(settings):
+        wrapped = bps.DistributedOptimizer(mx.optimizer.SGD(), compression_params=settings)
+        return lambda params: mx.gluon.Trainer(params, pickle.loads(pickle.dumps(wrapped)))
+
+    def trainer(settings):
+        return lambda params: bps.DistributedTrainer(params, "sgd", None, 0, settings)
+
+    bps.DistributedTrainer(m.mlp().collect_params(), "sgd")  # whose names go by place
+    for make in (trainer, pickled):
+        assert applied(make("onebit")) == ["onebit scaling=true ef=vanilla", "onebit"]
+        assert applied(make({"compressor": "topk", "k": 0.01})) == ["topk k=1%", "onebit"]
 
 
 def test_the_distributed_optimizer_serves_gluons_own_trainer_and_can_be_copied():
@@ -144,6 +153,18 @@ def test_a_distributed_optimizer_saved_in_format_1_opens():
     trainer = mx.gluon.Trainer(net.collect_params(), optimizer)
     assert_allclose(m.train(net, trainer, 4), gluons_nag(4), atol=1e-6)
     assert bps.stats().tensors["0/a_weight"].compression.startswith("topk")
+
+
+def test_a_distributed_optimizer_saved_in_format_2_brings_its_momentum():
+    """After the first three steps of NAG without weight decay, under LOSSLESS."""
+    net, twin = m.mlp(), m.mlp()
+    for each in (twin, net):
+        gluons = mx.gluon.Trainer(each.collect_params(), "nag", NAG | {"wd": 0})
+        m.train(each, gluons, 3)
+    optimizer = pickle.loads((TESTS / "stored/distributed-optimizer-v2.pickle").read_bytes())
+    optimizer.rescale_grad = 1  # a new trainer would divide by the last batch's size again
+    ours = mx.gluon.Trainer(twin.collect_params(), optimizer)
+    assert_allclose(m.train(twin, ours, [3, 4]), m.train(net, gluons, [3, 4]), atol=1e-6)
 
 
 def test_a_net_can_be_copied_while_it_has_a_trainer():
@@ -216,19 +237,6 @@ def test_float16_under_a_loss_scale_does_not_overflow_where_gluon_does_not(make)
     steps = [(32768, 1)] * 2 + [(1024, 8)] * 30
     expected = descend(lambda params: mx.gluon.Trainer(params, "nag", options), steps, "float16")
     assert_allclose(descend(make(options), steps, "float16"), expected, 2e-3, equal_nan=False)
-
-
-@pytest.mark.parametrize(
-    ("half_a_step", "text"),
-    [
-        (lambda trainer, size: trainer.update(size), "update.. without allreduce_grads"),
-        (lambda trainer, size: trainer.allreduce_grads(), "stay in the momentum"),
-    ],
-)
-def test_half_a_step_warns_once(half_a_step, text):
-    with pytest.warns(UserWarning, match=text) as caught:
-        descend(with_trainer(NAG), [(8, 1)] * 4, finish=half_a_step)
-    assert [warning.category for warning in caught].count(UserWarning) == 1
 
 
 def test_a_stale_gradient_is_refused_before_anything_is_sent():

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import warnings
 
 import pytest
 
@@ -53,9 +52,7 @@ def test_resumed_training_has_the_bits_of_training_that_never_stopped(jobs):
         trainers[1].load_states("trainer1")
         for i, net in enumerate(nets):
             net.load_parameters(f"net{i}")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*start from zero")
-            return train(nets, trainers, range(4, 8))
+        return train(nets, trainers, range(4, 8))
 
     expected = jobs.run(never_stopped, 2, 1, **COMPRESS_ALL)
     assert jobs.run(resumed, 2, 3, **COMPRESS_ALL) == expected
@@ -75,13 +72,7 @@ def test_a_distributed_optimizer_goes_back_to_a_checkpoint_under_its_own_names(a
     net.load_parameters(f"{tmp_path}/net")
     trainer.load_states(f"{tmp_path}/trainer")
     bps.load_state(tmp_path)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*start from zero")
-        assert m.train(net, trainer, [3, 4]).tobytes() == expected.tobytes()
-    trainer.load_states(f"{tmp_path}/trainer")
-    with pytest.warns(UserWarning, match="start from zero") as warned:
-        m.train(net, trainer, 2)
-    assert sum(each.category is UserWarning for each in warned) == 1
+    assert m.train(net, trainer, [3, 4]).tobytes() == expected.tobytes()
 
 
 def test_attributes_set_after_the_trainer_was_made_count_at_loading(alone, tmp_path):

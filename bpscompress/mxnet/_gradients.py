@@ -1,0 +1,236 @@
+"""A trainer's gradients in the job: their names and settings, their exchange, and their state."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+from weakref import WeakMethod, WeakSet
+
+import numpy as np
+
+from .._api import Handle
+from .._errors import JobError
+from .._front import succession
+from ..compression.partition import Array
+from ..compression.spec import Spec
+from ..exchange import worker_state
+from ..exchange.job import Job
+from . import _engine, _momentum, _replicas
+from ._engine import NDArray
+from ._import import mx
+from ._replicas import Parameter
+
+_live: WeakSet["Gradients"] = WeakSet()
+
+
+def of_all_trainers(job: Job) -> list["Gradients"]:
+    return [each for each in _live if each.job is job and not each.claim.passed_on]
+
+
+class Gradients:
+    def __init__(
+        self,
+        job: Job,
+        params: Sequence[Parameter],
+        optimizer: _momentum.Optimizer,
+        keys: dict[str, Any],
+        predivide: float,
+        prefix: str | None,
+    ) -> None:
+        self.job, self.params, self.optimizer = job, params, optimizer
+        self._keys, self._predivide = keys, predivide
+        for index in self.trained():
+            self._read_spec(index)  # fails before a number is used up
+        identity = prefix, *(param.name for param in params)
+        self.claim = succession.claim(job, identity, lambda: _choose_names(job, params, prefix))
+        self.label, self.names, self.value_names = self.claim.names
+        self._specs: dict[int, Spec] = {}  # fixed at each parameter's first exchange
+        self._declare(revise=self.claim.inherited)
+        job.before_loading.append(WeakMethod(self._declare))
+        self.moved: dict[int, float] = {}  # the momenta that went in front of the codec
+        self._momentum = _momentum.sgd_momentum(optimizer)
+        self._watched: dict[int, NDArray] = {}  # copies of weights whose round is still tentative
+        self._watched_in = job.resumes  # no round outlasts its job
+        self.foreign = False  # another trainer has found that they came from unequal weights
+        _live.add(self)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._specs)
+
+    @property
+    def units(self) -> dict[str, float]:
+        """Residuals and momenta need one unit, whether step() or allreduce_grads() feeds them, and
+        the latter does not know the batch size. The exchange carries `unit` times the mean
+        gradient. `momentums_batch` is the batch sizes behind the momentum, weighted as it is."""
+        return self.job.notes.setdefault(self.label, {"unit": 1.0})
+
+    def unit(self, key: str = "unit") -> float:
+        """Without state no unit is saved, so none may change how a sum is rounded."""
+        return self.units.get(key, 1.0) if any(map(_has_state, self._specs.values())) else 1.0
+
+    def trained(self) -> list[int]:
+        return [index for index, param in enumerate(self.params) if param.grad_req != "null"]
+
+    def has_float16(self) -> bool:
+        return any(np.dtype(param.dtype) == np.float16 for param in self.params)
+
+    def largest_mu(self) -> float:
+        return max(self.moved.values(), default=0.0)
+
+    def sum(self, what: str, numbers: Sequence[float], dtype: str = "float64") -> list[Any]:
+        """Over the workers. This waits for them."""
+        array = np.array(numbers, dtype)
+        name, form = f"{self.label}/{what}()", (array.dtype, array.shape)
+        operation = self.job.sum(name, form, False, priority=1, announce=False)
+        return list(Handle(self.job, operation, array).wait().tolist())
+
+    def adopt(self, indices: Sequence[int]) -> None:
+        """Reads the settings again: a parameter may have been frozen, or given attributes since."""
+        if not self.moved:
+            self._momentum = _momentum.sgd_momentum(self.optimizer)
+        forms = {}
+        for index in (index for index in indices if index not in self._specs):
+            name, spec = self.names[index], self._read_spec(index)
+            self.job.declare(name, spec, revise=True)
+            forms[name] = _engine.form_of(name, self.params[index].list_grad()[0])
+            self._specs[index] = spec
+            if spec.mu is not None:
+                self.moved[index] = spec.mu
+        if forms:
+            self.job.announce(forms)
+
+    def exchange(
+        self, indices: Sequence[int], before: float, after: float, tentative: bool
+    ) -> None:
+        """Leaves `after` times the workers' mean of `before` times the gradient."""
+        job = self.job
+        job.check()
+        grads = [self.params[index].list_grad() for index in indices]
+        names = [self.names[index] for index in indices]
+        forms = [_engine.form_of(name, each[0]) for name, each in zip(names, grads, strict=True)]
+        if self.moved:
+            _momentum.check_momentum_unchanged(self.optimizer, self._momentum)
+        rates = _momentum.next_rates(self.optimizer, indices, [self._specs[i] for i in indices])
+        self._conclude_watched()
+
+        scales = before / (job.place.size * self._predivide), after * self._predivide
+        work = []
+        for index, name, form, rate, each in zip(indices, names, forms, rates, grads, strict=True):
+            trial = tentative and _has_state(self._specs[index])
+            operation = job.sum(
+                name, form, False, rate, -index, *scales, announce=False, tentative=trial
+            )
+            work.append((operation, each[0], form))
+        for first, *others in grads:
+            for other in others:
+                first += other.as_in_context(first.context)
+        _engine.run(job, work[::-1])
+        for each in grads:
+            _replicas.copy_first(each)
+
+    def conclude(self, indices: Sequence[int], keep: bool) -> None:
+        """The trainer has applied these results, or skipped them."""
+        for index in indices:
+            self._watched.pop(index, None)
+        if keep:
+            self.job.keep(self.names[index] for index in indices)
+
+    def watch_weights(self, indices: Sequence[int]) -> None:
+        """A script may apply the results by itself, and only the weights can tell that it has."""
+        self._watched_in = self.job.resumes
+        with mx.autograd.pause():
+            self._watched = {
+                index: self._weight(index).copy()
+                for index in indices
+                if _has_state(self._specs[index])
+            }
+
+    def keep_applied(self) -> None:
+        """As far as this worker can tell alone."""
+        if self._watched_in == self.job.resumes:
+            self.job.keep([self.names[i] for i in self._watched if self._has_changed(i)])
+
+    def save(self) -> Array | None:
+        with suppress(JobError):  # what a failed job leaves is saved as it is
+            self.keep_applied()
+            for index in self._specs:  # a round that has been kept may still be under way
+                self._weight(index).wait_to_read()
+        return worker_state.save(self.job, self._names_by_place(), self.units)
+
+    def load(self, saved: Array | None) -> None:
+        self._declare()
+        if (units := worker_state.load(self.job, self._names_by_place(), saved)) is not None:
+            self.job.notes[self.label] = units
+
+    def broadcast_momentum(self, root: int) -> None:
+        is_root, own = self.job.place.rank == root, None
+        if is_root:
+            saved = self.save()
+            own = None if saved is None else worker_state.for_others(saved), self.units
+        ((saved, units),) = self.job.gather_objects(own, f"{self.label}/momentum()", root)
+        if not is_root:
+            self.load(saved)
+            self.job.notes[self.label] = units
+
+    def _conclude_watched(self) -> None:
+        """All workers decide alike, since a round is taken back on all or on none."""
+        if self._watched and self._watched_in == self.job.resumes:
+            counts = self.sum("applied", [*map(self._has_changed, self._watched)], "float32")
+            pairs = zip(self._watched, counts, strict=True)
+            self.job.keep(self.names[index] for index, count in pairs if count)
+        self._watched = {}
+
+    def _has_changed(self, index: int) -> bool:
+        then, now = self._watched[index], self._weight(index)
+        if not then.size:
+            return False
+        with mx.autograd.pause():  # the net may have been cast or moved since
+            now = now.as_in_context(then.context).astype(then.dtype, copy=False)
+            return bool(mx.nd.not_equal(now, then).max().asscalar())
+
+    def _weight(self, index: int) -> NDArray:
+        return self.params[index].list_data()[0].as_nd_ndarray()
+
+    def _names_by_place(self) -> Mapping[str, str]:
+        """Gluon's own states go by place too."""
+        return {str(index): name for index, name in enumerate(self.names)}
+
+    def _declare(self, revise: bool = True) -> None:
+        """What is known so far of the parameters that have not been exchanged."""
+        for index in self.trained():
+            if index not in self._specs and not self.claim.passed_on:
+                size = math.prod(max(length, 0) for length in self.params[index].shape or [0])
+                self.job.declare(
+                    self.names[index], self._read_spec(index), revise=revise, size=size
+                )
+
+    def _read_spec(self, index: int) -> Spec:
+        param = self.params[index]
+        return _momentum.spec_for(param.name, param, self._keys, self.optimizer)
+
+
+def _has_state(spec: Spec) -> bool:
+    """A codec may draw its random numbers from the round's number."""
+    return spec.ef or spec.mu is not None or spec.compressor != "none"
+
+
+def _choose_names(
+    job: Job, params: Sequence[Parameter], prefix: str | None
+) -> tuple[str, list[str], list[str]]:
+    """A trainer's label, and the names of its gradients and of its parameters' values."""
+    if prefix:
+        repeat = job.next_number(f"prefix {prefix}")
+        label = f"{prefix}#{repeat}" if repeat else prefix
+    else:
+        label = str(job.next_number("wrapper"))
+        if job.next_number("trainer") == 0:
+            indices = range(len(params))
+            return label, [f"gradient_{i}" for i in indices], [f"parameter_{i}" for i in indices]
+    uses = Counter(param.name for param in params)
+    names = [
+        f"{label}/{param.name}" + (f"#{index}" if uses[param.name] > 1 else "")
+        for index, param in enumerate(params)
+    ]
+    return label, names, [f"{name}/value" for name in names]
