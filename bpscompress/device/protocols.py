@@ -69,10 +69,13 @@ def recognise(name: str, array: Any) -> DeviceArray | None:
 
 
 def _from_dlpack(array: Any, device: int) -> DeviceArray:
+    library = type(array).__module__.partition(".")[0]
+    if library == "tensorflow":
+        # It refuses any stream, and waits for its whole device instead. Its tensors never change.
+        return replace(_from_capsule(array.__dlpack__(), device, None), writable=False)
     # The producer makes this stream wait for its own. No kernel runs on it, so it holds up only the
     # arrays that are handed over after this one.
     stream = driver.stream(device, "producers")
-    library = type(array).__module__.partition(".")[0]
     torch = sys.modules.get("torch")
     # PyTorch may have a current device of its own in mind, whatever the context says.
     chosen = torch.cuda.device(device) if torch and isinstance(array, torch.Tensor) else None

@@ -164,6 +164,27 @@ def test_bad_arrays_are_refused_by_name(alone):
         bps.push_pull(stray, "w")
 
 
+def test_tensorflows_tensors_take_no_stream_and_are_never_written(alone):
+    class EagerTensor(gpu.Packed):
+        """As TensorFlow 2.21 exports one: it refuses a stream, and waits for its own work."""
+
+        __module__ = "tensorflow.python.framework.ops"
+
+        def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+            if stream is not None:
+                raise RuntimeError("tf.Tensor does not support DLPack export with a stream")
+            with driver.on(self.device):
+                driver.call("cuStreamSynchronize", self.stream)
+            return super().__dlpack__(self.stream)
+
+    x = gradient(N, 0)
+    tensor = EagerTensor(np.zeros_like(x)).produce_later(x, 0.1)
+    assert bps.Compressor(N, **TOPK).compress(tensor) == bps.Compressor(N, **TOPK).compress(x)
+    assert_array_equal(bps.allgather(tensor, "all"), x)
+    with pytest.raises(bps.ConfigError, match="w: the array is read-only"):
+        bps.push_pull(tensor, "w")
+
+
 def test_without_the_kernels_arrays_go_through_the_host_with_one_warning(alone, monkeypatch):
     monkeypatch.setattr(cuda, "built_for", lambda: None)
     bps.declare("w", **TOPK)
