@@ -42,6 +42,12 @@ class Backend(Protocol):
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Any:
         """Of the kind that an `Exchange` is handed."""
 
+    def from_host(self, array: Array, dtype: str) -> Any:
+        """Of that kind too. It may be the array itself."""
+
+    def is_finite(self, result: Any) -> bool:
+        """For what `start` has waited for."""
+
     def start(
         self, job: Job, name: str, gradient: Any, summing: Callable[[Form], Sum], results: Results
     ) -> Callable[[], Any]:

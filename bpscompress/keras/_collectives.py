@@ -9,6 +9,7 @@ from .._lifecycle import current
 from .._log import counted
 from ..compression.partition import Array
 from ._backend import Backend
+from ._worker_state import broadcast_states, owners_of
 
 
 def allreduce(
@@ -35,6 +36,10 @@ def allgather(backend: Backend, value: Any, name: str | None) -> Any:
 
 
 def broadcast_variables(backend: Backend, variables: Iterable[Any], root_rank: int) -> None:
+    """A distributed optimizer's momentum in front and passes so far go with its variables."""
+    variables = list(variables)
+    owners = owners_of(variables)
+
     def roots(own: list[Array]) -> list[Array]:
         job = current()
         root = job.checked_root("broadcast_variables", root_rank)
@@ -44,6 +49,7 @@ def broadcast_variables(backend: Backend, variables: Iterable[Any], root_rank: i
                 f"has {counted(len(own), 'variable')} to broadcast, and worker {root} {count}. "
                 "Build the model and the optimizer on all workers first"
             )
+        broadcast_states(job, owners, own, root)
         arrays, operations = [array.copy() for array in own], []
         for index, array in enumerate(arrays):
             form = array.dtype, array.shape
@@ -61,4 +67,4 @@ def broadcast_variables(backend: Backend, variables: Iterable[Any], root_rank: i
                 value.set_shape(variable.shape)
             variable.assign(value)
 
-    assign(list(variables))
+    assign(variables)

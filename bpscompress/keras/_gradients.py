@@ -10,9 +10,11 @@ from .._front.accumulation import Accumulation
 from .._front.options import spec_for
 from .._front.round import Round, anywhere
 from .._lifecycle import current
-from ..exchange.job import Job
+from ..compression.spec import PLAIN
 from ._backend import Backend
 from ._names import Entry, Names
+from ._passes import Passes
+from ._worker_state import WorkerState
 
 
 class Gradients:
@@ -28,9 +30,8 @@ class Gradients:
         """`momentum` returns the optimizer's, to be taken over for the variable of that name."""
         self._backend, self._names, self._keys, self._momentum = backend, names, keys, momentum
         self.accumulation, self._sparse_as_dense = accumulation, sparse_as_dense
-        self.passes = 0  # of this round
-        self.restored = False  # since the last round, the optimizer's state has been loaded
-        self._totals: dict[Entry, Any] = {}
+        self.passes = Passes(backend)
+        self.state: WorkerState | None = None  # an optimizer's
         self._spec("compression_params", None, {"k": 1} | keys)  # k may come from the variables
 
     def entries(self, variables: Sequence[Any]) -> list[Entry]:
@@ -53,12 +54,15 @@ class Gradients:
         loss_scale: Any = 1.0,
         rate: Any = None,
         follows_rate: Callable[[Entry], bool] = lambda _: False,
+        skips_overflows: bool = False,
     ) -> None:
         """Counts a pass. After a round's last one, hands the results to `then`. In a graph this
-        runs once, and what it sets up runs in each step."""
+        runs once, and what it sets up runs in each step. If a scaler `skips_overflows`, a round
+        with any result that is not finite leaves no trace."""
         self._backend.prepare()
         dense = [*map(self._dense, gradients)]
-        run = partial(self._run, entries, [*map(follows_rate, entries)])
+        tentative = skips_overflows and any(entry.spec != PLAIN for entry in entries)
+        run = partial(self._run, entries, [*map(follows_rate, entries)], tentative)
         numbers = loss_scale, 0.0 if rate is None else rate
         self._backend.exchange(run, dense, numbers, then, not self.accumulation.accumulates)
 
@@ -81,21 +85,28 @@ class Gradients:
         self,
         entries: list[Entry],
         rated: list[bool],
+        tentative: bool,
         gradients: list[Any],
         numbers: list[float],
         in_graph: bool,
     ) -> list[Any] | None:
         job, (loss_scale, rate) = current(), numbers
         job.check()
-        totals = self._add_pass(job, entries, gradients)
-        if totals is None:
+        if self.state:
+            self.state.before_pass(job)
+        if not (wanted := self.accumulation.own_passes(job.place)):
+            warnings.warn(
+                "global_batch_count_per_step is below the number of workers, so this worker's "
+                "batches count for nothing",
+                stacklevel=1,
+            )
+        if (totals := self.passes.add(entries, gradients, wanted)) is None:
             return None
-        passes, self.passes, self._totals = self.passes, 0, {}
-        names, weight = (
-            self._names.in_job(job, entries),
-            self.accumulation.weight(job.place, passes),
-        )
-        now, waits = Round(job, self.accumulation, loss_scale), {}
+        weight = self.accumulation.weight(job.place, self.passes.end_round())
+        names = self._names.in_job(job, entries)
+        if self.state:
+            self.state.hand_over(job)
+        now, waits = Round(job, self.accumulation, loss_scale, tentative), {}
 
         def start(index: int, gradient: Any) -> None:
             entry, name = entries[index], names[index]
@@ -110,7 +121,7 @@ class Gradients:
                 start(index, total)
         order = sorted(range(len(names)), key=names.__getitem__)
         (present,) = anywhere(job, self._names.claim.names, (index in waits for index in order))
-        for index in (index for index, wanted in zip(order, present, strict=True) if wanted):
+        for index in (index for index, has in zip(order, present, strict=True) if has):
             if in_graph and gradients[index] is None:
                 job.fail(
                     f"has traced a graph with no gradient for {names[index]!r}, but another worker "
@@ -119,26 +130,7 @@ class Gradients:
             if index not in waits:
                 start(index, self._backend.zeros(entries[index].shape, entries[index].dtype))
         now.announce()
-        restored, self.restored = self.restored, False
-        self._names.claim.check_loaded_together(job, restored, (entry.spec for entry in entries))
-        return [waits[index]() if index in waits else None for index in range(len(entries))]
-
-    def _add_pass(self, job: Job, entries: list[Entry], gradients: list[Any]) -> list[Any] | None:
-        """Returns the sums over the round's passes, if this is its last."""
-        if self.passes and set(entries) != set(self._totals):
-            raise ConfigError("each pass of an accumulated step must have the same variables")
-        wanted, self.passes = self.accumulation.own_passes(job.place), self.passes + 1
-        if not wanted:
-            warnings.warn(
-                "global_batch_count_per_step is below the number of workers, so this worker's "
-                "batches count for nothing",
-                stacklevel=1,
-            )
-        if self.passes == 1 >= wanted:
-            return gradients
-        for entry, gradient in zip(entries, gradients, strict=True):
-            if self._totals.get(entry) is None:
-                self._totals[entry] = None if gradient is None else gradient * 1  # a copy
-            elif gradient is not None:
-                self._totals[entry] += gradient
-        return [self._totals[entry] for entry in entries] if self.passes >= wanted else None
+        results = {index: wait() for index, wait in waits.items()}
+        if tentative and all(map(self._backend.is_finite, results.values())):
+            job.keep(names[index] for index in results)
+        return [*map(results.get, range(len(entries)))]

@@ -19,6 +19,7 @@ class Entry:
     path: str
     shape: tuple[int, ...]
     dtype: str
+    position: int = 0  # among an optimizer's variables
     spec: Spec = PLAIN
     keys: dict[str, Any] | None = None  # the general ones that the spec was read with
     results: Results = field(default_factory=Results)
@@ -49,6 +50,13 @@ class Names:
             raise ConfigError(f"{twice.path} is in the list of variables twice; pass it once")
         return entries
 
+    def are_of(self, job: Job) -> bool:
+        return self._job is not None and self._job() is job and self._resumes == job.resumes
+
+    def by_position(self) -> dict[int, str]:
+        """Those that have been agreed on."""
+        return {entry.position: name for entry, name in self._names.items()}
+
     def in_job(self, job: Job, entries: Sequence[Entry]) -> list[str]:
         """All workers call this together, since it agrees on names for those that are new."""
         is_new = not self._job or self._job() is not job
@@ -57,7 +65,7 @@ class Names:
             self.claim = succession.claim(
                 job, identity, lambda: self._prefix or str(job.next_number("wrapper"))
             )
-        if is_new or self._resumes != job.resumes:
+        if not self.are_of(job):
             self._job, self._resumes = weakref.ref(job), job.resumes
             for known in (self._names, self._taken, self.declared):
                 known.clear()

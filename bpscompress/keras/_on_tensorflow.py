@@ -105,6 +105,14 @@ def zeros(shape: tuple[int, ...], dtype: str) -> Array:
     return np.zeros(shape, tf.as_dtype(dtype).as_numpy_dtype)
 
 
+def from_host(array: Array, dtype: str) -> Array:
+    return array.astype(tf.as_dtype(dtype).as_numpy_dtype, copy=False)
+
+
+def is_finite(result: Any) -> bool:
+    return bool(np.isfinite(result).all())
+
+
 def start(
     job: Job, name: str, gradient: Any, summing: Callable[[Form], Sum], results: Results
 ) -> Callable[[], Any]:

@@ -67,6 +67,14 @@ def zeros(shape: tuple[int, ...], dtype: str) -> Any:
     return keras.ops.zeros(shape, dtype)
 
 
+def from_host(array: Array, dtype: str) -> Any:
+    return keras.ops.convert_to_tensor(array, dtype)
+
+
+def is_finite(result: Any) -> bool:
+    return bool(result.isfinite().all())
+
+
 def start(
     job: Job, name: str, gradient: Any, summing: Callable[[Form], Sum], results: Results
 ) -> Callable[[], Any]:

@@ -1,15 +1,16 @@
 """`DistributedOptimizer`: any Keras optimizer, with its gradients exchanged."""
 
-import numbers
+import inspect
 from typing import Any
 
 from .._errors import ConfigError
 from .._front.accumulation import read_accumulation
 from .._front.options import Op, general_keys
 from ..compression.parse import Params
+from . import _saved
 from ._backend import backend
 from ._import import keras
-from ._wrapper import Options, become, inner_of, subclass, wrapper_in
+from ._wrapper import Options, become, inner_of, own_of, subclass, wrapper_in
 from .compression import Compression
 
 
@@ -58,7 +59,10 @@ def DistributedOptimizer(
     if original.built:
         for source, target in zip(original.variables, wrapper.variables, strict=True):
             target.assign(source)
-    return become(wrapper, subclass(type(wrapper), options))
+    become(wrapper, subclass(type(wrapper), options))
+    if loaded := _saved.state_of(inner_of(original)):
+        own_of(wrapper).state.load(loaded)
+    return wrapper
 
 
 def load_model(
@@ -104,19 +108,26 @@ def _unbuilt_copy(original: Any, name: str | None = None) -> Any:
     copy, rate = object.__new__(type(original)), original._learning_rate
     rate = float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
     keras.optimizers.Optimizer.__init__(copy, rate, name=name or original.name)
+    its_own = {"name", "built", _saved.CHILD, *(key for key in vars(copy) if key.startswith("_"))}
     for key, value in vars(original).items():
         if isinstance(value, keras.optimizers.Optimizer):
             setattr(copy, key, _unbuilt_copy(value))
-        elif key not in vars(copy) or (isinstance(value, numbers.Real) and key != "built"):
+        elif key not in its_own:
             vars(copy)[key] = value
     return copy
 
 
 def _copy_the_constructors_variables(original: Any, copy: Any) -> None:
-    """Those that `build` has not made anew."""
+    """Those that `build` has not made anew. One that came as an argument stays the script's own,
+    since that may go on assigning to it."""
+    constructors = (vars(kind).get("__init__") for kind in type(original).__mro__[:-1])
+    arguments = {key for each in constructors if each for key in inspect.signature(each).parameters}
     shared = {id(value): key for key, value in vars(copy).items()}
     for position, variable in enumerate(original._variables):
-        if key := shared.get(id(variable)):
+        if (key := shared.get(id(variable))) in arguments:
+            copy._track_variable(variable)
+            copy._variables.insert(position, copy._variables.pop())
+        elif key:
             own = copy.add_variable(variable.shape, dtype=variable.dtype, name=variable.name)
             own.assign(variable)
             vars(copy)[key] = own

@@ -6,6 +6,7 @@ from .._errors import ConfigError
 from .._front.accumulation import read_accumulation
 from .._front.options import Op, general_keys
 from ..compression.parse import Params
+from . import _loss_scale
 from ._backend import tensorflow
 from ._gradients import Gradients
 from ._import import keras
@@ -56,19 +57,26 @@ class DistributedGradientTape:
     def gradient(self, target: Any, sources: Any, *arguments: Any, **options: Any) -> Any:
         """A source that is no variable has its gradient averaged without compression."""
         own = self._tape.gradient(target, sources, *arguments, **options)
-        return self._backend.as_it_is(self._exchanged)(sources, own)
+        return self._backend.as_it_is(self._exchanged)(target, sources, own)
 
-    def _exchanged(self, sources: Any, own: Any) -> Any:
+    def _exchanged(self, target: Any, sources: Any, own: Any) -> Any:
         import tensorflow as tf
 
         flat, gradients = tf.nest.flatten(sources), tf.nest.flatten(own)
         named = [i for i, each in enumerate(flat) if isinstance(each, tf.Variable | keras.Variable)]
         results: dict[int, Any] = {}
         if named:
+            entries = self._gradients.entries([flat[i] for i in named])
+            specs = zip(named, (entry.spec for entry in entries), strict=True)
+            remembering = [flat[i] for i, spec in specs if spec.ef or spec.mu is not None]
+            scale = _loss_scale.scale_of(tf.nest.flatten(target))
+            _loss_scale.note_exchange(remembering, scale)
             self._gradients.exchange(
-                self._gradients.entries([flat[i] for i in named]),
+                entries,
                 [gradients[i] for i in named],
                 lambda averages: results.update(zip(named, averages, strict=True)),
+                scale if remembering and scale is not None else 1.0,
+                skips_overflows=scale is not None,
             )
             self._pass_gradients_on(gradients, results)
         average = self._gradients.accumulation.average

@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 from .._errors import ConfigError
 from .._front.accumulation import Accumulation
 from .._lifecycle import current
-from . import _sgd
+from . import _saved, _sgd
 from ._backend import backend
 from ._gradients import Gradients
 from ._import import keras
 from ._names import Names
+from ._worker_state import WorkerState
 
 LossScale = keras.optimizers.LossScaleOptimizer
 
@@ -45,23 +46,26 @@ class Options:
 
 
 class _Own:
-    """A wrapper's state. None of it is a variable, so it is saved as a plain optimizer is."""
+    """A wrapper's state. None of it is a variable, so a plain optimizer can load what it saves."""
 
     def __init__(self, wrapper: Any) -> None:
         options: Options = wrapper._bps_options
         inner = weakref.ref(inner_of(wrapper))
-        self.moved: dict[
-            Any, float
-        ] = {}  # by the variable's key: the momenta in front of the codec
+        names = Names()
+        self.moved: dict[Any, float] = {}  # the momenta in front of the codec, by variable's key
         self.exchanged = False  # the gradients that are being applied
         self.gradients = Gradients(
             backend(),
-            Names(),
+            names,
             options.keys,
             options.accumulation,
             options.sparse_as_dense,
             lambda name: _sgd.momentum_to_take(inner(), name),
         )
+        self.state = self.gradients.state = WorkerState(inner(), names, self.gradients.passes)
+        if loaded := _saved.state_of(inner()):
+            self.state.load(loaded)
+        _saved.attach(inner(), self.state)
 
     def apply(self, outer: Any, plain: Callable[..., Any], gradients: Any, variables: Any) -> None:
         """`outer` is the wrapper, or a loss scaler around it, and `plain` its `apply` in Keras."""
@@ -80,8 +84,10 @@ class _Own:
                 outer.build(variables)
             outer.built = True
         inner._check_variables_are_known(variables)
+        self.state.check_fit()
         entries = self.gradients.entries(variables)
         for entry, variable in zip(entries, variables, strict=True):
+            entry.position = inner._get_variable_index(variable)
             if entry.spec.mu is not None:
                 taken = self.moved.setdefault(inner._var_key(variable), inner.momentum)
                 if taken != inner.momentum:
@@ -106,6 +112,7 @@ class _Own:
             outer.scale_loss(1.0),
             inner.learning_rate if any(follows) else None,
             lambda entry: follows[entry.spec.mu is not None],
+            skips_overflows=outer is not inner,
         )
 
 
@@ -125,17 +132,12 @@ def subclass(kind: Any, options: Options) -> type:
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> None:
         own_of(self).apply(self, functools.partial(kind.apply, self), grads, trainable_variables)
 
-    def load_own_variables(self: Any, store: Any) -> None:
-        kind.load_own_variables(self, store)
-        own_of(self).gradients.restored = True
-
     # A saved model names the class. Those for PyTorch alone would not load on other back ends.
     known = next(each for each in kind.__mro__ if ".backend.torch." not in each.__module__)
     members = {
         "__module__": known.__module__,
         "_bps_options": options,
         "apply": backend().as_it_is(apply),
-        "load_own_variables": load_own_variables,
     }
     made = type(kind.__name__, (_Wrapper, kind), members)
     package, registered, name = keras.saving.get_registered_name(kind).rpartition(">")
@@ -149,7 +151,7 @@ def become(optimizer: Any, kind: type) -> Any:
     """Turns an optimizer into a wrapper of that class."""
     _adapt_keras()
     object.__setattr__(optimizer, "__class__", kind)
-    own_of(optimizer).gradients.restored = bool(optimizer.built and int(optimizer.iterations))
+    own_of(optimizer)
     return optimizer
 
 

@@ -41,7 +41,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
         wrapper = wrapper_in(self.model.optimizer)
         # In mid-round, a worker with fewer passes waits for this one's gradients.
-        if self._due and not (wrapper is not None and own_of(wrapper).gradients.passes):
+        if self._due and not (wrapper is not None and own_of(wrapper).gradients.passes.count):
             self._due = False
             self._broadcast()
 
@@ -133,7 +133,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         # epoch. At a round's first batch they agree on how much of the epoch has passed.
         wrapper, passes = wrapper_in(self.model.optimizer), 1
         if wrapper is not None and own_of(wrapper).gradients.accumulation.global_batch:
-            if own_of(wrapper).gradients.passes:
+            if own_of(wrapper).gradients.passes.count:
                 return
             passes = max(wrapper.backward_passes_per_step, 1)
         steps, passes = self._steps or 1, max(passes, self.model.steps_per_execution)

@@ -114,6 +114,69 @@ def test_loss_scaling_either_way_round_skips_together_and_stays_out_of_residuals
         assert_allclose(weights, expected, atol=1e-5)
 
 
+@in_graph_too
+@pytest.mark.parametrize("settings", ["topk k=5% momentum=nesterov", "randomk k=10%"])
+def test_a_step_that_the_scaler_skips_leaves_no_trace(workers, graph, settings):
+    """Only one partition of one variable overflows, on one worker."""
+
+    def run(k, overflows):
+        sgd, variables = k.keras.optimizers.SGD(0.5, 0.5), k.zeros(999, 999)
+        inner = k.bps.DistributedOptimizer(sgd, compression_params=settings)
+        optimizer = k.keras.optimizers.LossScaleOptimizer(inner)
+        own = [gradient(999, k.bps.rank(), index) for index in range(2)]
+        junk = [7 * each[::-1] for each in own]
+        junk[0][5] = np.inf if k.bps.rank() else 0
+        good, bad = (k.apply(optimizer, each, variables, graph) for each in (own, junk))
+        for _ in range(4):
+            for step in (bad, good) if overflows else (good,):
+                step(float(optimizer.scale_loss(1.0)))
+        return np.array([*map(k.array, variables)])
+
+    never_computed = workers.run(lambda k: run(k, False), BYTEPS_PARTITION_BYTES=2000)
+    assert_array_equal(
+        workers.run(lambda k: run(k, True), BYTEPS_PARTITION_BYTES=2000), never_computed
+    )
+
+
+def test_every_form_of_settings_gets_the_safe_defaults(workers):
+    def work(k):
+        forms = ["onebit", {"compressor": "onebit"}, None, "onebit scaling=false ef=none"]
+        for settings in forms:
+            optimizer = k.bps.DistributedOptimizer("sgd", compression_params=settings)
+            variables = k.zeros(9)
+            if settings is None:
+                variables[0].byteps_compressor_type = "onebit"
+            k.apply(optimizer, [np.ones(9)], variables)()
+        return [k.bps.stats().tensors[f"{i}/w0"].compression for i in range(len(forms))]
+
+    *safe, opted_out = workers.alone(work)
+    assert safe == ["onebit scaling=true ef=vanilla"] * 3
+    assert opted_out == "onebit scaling=false ef=none"
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_arguments_that_are_variables_or_tensors_stay_in_force(workers, built):
+    def run(k, wrap):
+        decay, beta = (k.keras.Variable(x, dtype="float32", trainable=False) for x in (0.5, 0.9))
+        factor, variables = k.keras.ops.convert_to_tensor(4.0), k.zeros(3)
+        optimizer = k.keras.optimizers.Lamb(
+            0.1, beta, epsilon=1.0, weight_decay=decay, loss_scale_factor=factor
+        )
+        if built:
+            optimizer.build(variables)
+        optimizer = wrap(optimizer)
+        for step in range(4):
+            k.apply(optimizer, [[1, step, -3]], variables)()
+            decay.assign(decay * 2)
+            beta.assign(beta / 2)
+        return k.array(variables[0]), len(optimizer.variables)
+
+    ours, count = workers.alone(lambda k: run(k, k.bps.DistributedOptimizer))
+    theirs, their_count = workers.alone(lambda k: run(k, lambda optimizer: optimizer))
+    assert_array_equal(ours, theirs)
+    assert count == their_count
+
+
 def test_options_scale_the_gradient_as_they_say(workers):
     def work(k):
         cases = [

@@ -11,7 +11,7 @@ from jobs import BIN, ROOT, free_port
 
 pytestmark = pytest.mark.xdist_group("keras")
 LOSSLESS = "topk k=100% ef=vanilla momentum=nesterov"
-ONEBIT = "onebit scaling=true ef=vanilla"
+ONEBIT = "onebit"
 
 
 def assert_replicas_match(replicas, expected, atol=2e-6):
@@ -84,7 +84,7 @@ def test_a_lossless_codec_with_momentum_equals_kerass_nesterov_sgd(workers):
 def test_quantize_learns_digits(workers):
     def work(k):
         optimizer = k.bps.DistributedOptimizer(
-            k.keras.optimizers.Adam(0.01), compression_params="quantize bits=4 ef=vanilla"
+            k.keras.optimizers.Adam(0.01), compression_params="int4"
         )
         model, (x, y) = k.mlp(hidden=128), k.digits()
         weights = k.fit(model, optimizer, k.share(400), 32)
@@ -132,21 +132,22 @@ def test_a_saved_model_resumes_with_the_same_bits_and_loads_as_a_plain_one(
     def second_half(k):
         model = fresh(k) if k.bps.rank() else k.bps.load_model(path, compression_params=params)
         k.bps.load_state(tmp_path)
-        with k.warnings_about("start from zero") as found:
-            weights = k.fit(model, None, k.share(3), callbacks=broadcasting(k))
-        assert not found
-        return weights
+        return k.fit(model, None, k.share(3), callbacks=broadcasting(k))
 
-    def without_the_state(k):
+    def state_first(k):
+        k.bps.load_state(tmp_path)
+        model = fresh(k) if k.bps.rank() else k.bps.load_model(path, compression_params=params)
+        return k.fit(model, None, k.share(3), callbacks=broadcasting(k))
+
+    def as_a_plain_one(k):
         plain = k.keras.models.load_model(path).optimizer
         assert not hasattr(plain, "backward_passes_per_step")
-        with k.warnings_about("start from zero") as found:
-            k.fit(k.bps.load_model(path, compression_params=params), None, k.share(2))
-        return type(plain).__name__, int(plain.iterations), len(found)
+        return type(plain).__name__, int(plain.iterations)
 
     unbroken = workers.run(first_half)[0]
     assert_replicas_match(workers.run(second_half), unbroken, 0)
-    assert workers.alone(without_the_state) == ("LossScaleOptimizer" if scaled else "SGD", 3, 1)
+    assert_replicas_match(workers.run(state_first), unbroken, 0)
+    assert workers.alone(as_a_plain_one) == ("LossScaleOptimizer" if scaled else "SGD", 3)
     assert b"bpscompress" not in path.read_bytes()
 
 

@@ -66,6 +66,59 @@ def test_residuals_belong_to_variables_whichever_tape_has_them(on_tensorflow, gr
         assert x == pytest.approx(np.mean(inputs, 0)[0])
 
 
+@in_graph_too
+def test_a_tape_keeps_the_loss_scale_and_skipped_steps_out_of_its_residuals(on_tensorflow, graph):
+    """The settings are a dict without `ef`, which a tape gives error feedback."""
+
+    def work(k):
+        tf, sgd, scales = k.tf, k.keras.optimizers.SGD(1.0), []
+        optimizer = k.keras.optimizers.LossScaleOptimizer(sgd, dynamic_growth_steps=2)
+        variables, own = k.zeros(999, ()), gradient(999, k.bps.rank())
+
+        def step(extra):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(variables[0] * own) + variables[1] * extra
+                scaled = optimizer.scale_loss(loss)
+            tape = k.hvd.DistributedGradientTape(tape, compression_params=CODECS["topk"])
+            optimizer.apply(tape.gradient(scaled, variables), variables)
+
+        step = tf.function(step) if graph else step
+        for call in range(7):
+            step(tf.constant(np.inf if (call, k.bps.rank()) == (3, 1) else 0.0))
+            scales.append(float(optimizer.dynamic_scale) / 2**15)
+        return scales, k.array(variables[0])
+
+    reference, inputs = Exchange(TOPK, 2, 999, 999, "w"), [gradient(999, r) for r in range(2)]
+    expected = -sum(reference.push_pull(inputs) for _ in range(6))
+    for scales, weights in on_tensorflow.run(work):
+        assert scales == [1, 2, 2, 1, 1, 2, 2]
+        assert_array_equal(weights, expected)
+
+
+@in_graph_too
+def test_a_scale_that_the_tape_cannot_learn_stops_the_step(on_tensorflow, graph):
+    def work(k):
+        tf, variables = k.tf, k.zeros(9)
+        optimizer = k.keras.optimizers.LossScaleOptimizer(k.keras.optimizers.SGD(1.0))
+
+        def step(wrap):
+            with tf.GradientTape() as tape:
+                halved = optimizer.scale_loss(tf.reduce_sum(variables[0])) / 2
+            optimizer.apply(wrap(tape).gradient(halved, variables), variables)
+
+        def compressing(tape):
+            return k.hvd.DistributedGradientTape(tape, compression_params=TOPK)
+
+        optimizer.build(variables)
+        step = tf.function(step) if graph else step
+        with pytest.raises(Exception, match=r"w0: .* scaled = optimizer\.scale_loss\(loss\)"):
+            step(compressing)
+        step(lambda tape: tape)  # the scaler still serves a tape that has no residuals
+        return k.array(variables[0]).tolist()
+
+    assert on_tensorflow.alone(work) == [-0.5] * 9
+
+
 @pytest.mark.parametrize("asked", [False, True])
 def test_indexed_slices_are_made_dense_with_one_warning(on_tensorflow, asked):
     def work(k):
