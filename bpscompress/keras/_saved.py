@@ -87,7 +87,7 @@ class _Child(keras.layers.Layer):
     def __init__(self, owner: Owner) -> None:
         super().__init__(name=CHILD)
         # Without a name it leaves no empty group in a file that has no state.
-        vars(self).update(name=None, owner=owner, optimizer_was_loaded=False)
+        self.name, self.owner, self.optimizer_was_loaded = None, owner, False
 
     def save_own_variables(self, store: Any) -> None:
         if not isinstance(self.owner, Parked) and (saved := self.owner.save()):
