@@ -21,11 +21,11 @@ import numpy as np
 
 import bpscompress as bps
 from bpscompress._hosting import own_module
+from bpscompress._settings.secret import new_secret
 from bpscompress.cli.bench.cluster import Cluster, environment
 from bpscompress.cli.bench.network import cut, network
 from bpscompress.cli.processes import Child, Supervisor
 from bpscompress.exchange.checkpoint_file import NAME, Stored
-from bpscompress.transport.sockets import new_secret
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from reference import CODECS, STATEFUL, Exchange, gradient  # the arithmetic, written in NumPy

@@ -15,7 +15,15 @@ from . import _standing
 from ._errors import ConfigError, JobError, suggest
 from ._hosting import ENDING_SECONDS, Hosted
 from ._log import counted, log, start_logging
-from ._settings import Cluster, Settings, read_resumed, read_settings
+from ._settings import (
+    Cluster,
+    Place,
+    Settings,
+    read_resumed,
+    read_settings,
+    torch_group,
+    with_secret,
+)
 from .compression.partition import choose_kernels
 from .exchange.job import Job
 from .exchange.timeline import prepare_folder
@@ -36,12 +44,22 @@ _hosted = Hosted()
 def current() -> Job:
     if _job is None:
         raise ConfigError("there is no job; call init() first")
+    if _job.place.size == 1 and not _job.resumes and (group := torch_group()) and group[1] > 1:
+        raise ConfigError(
+            f"the script's process group has {group[1]} ranks, but each called init() before it "
+            "was made, and so would train alone. Call init() after init_process_group()"
+        )
     return _job
 
 
 def is_initialized() -> bool:
     """Whether this process is in a job: after `init` or `resume`, until it leaves."""
     return _job is not None and not _job.suspended
+
+
+def coming_place(backend: str | None) -> Place:
+    """This worker's rank and the job's size, as they will be after `init`."""
+    return current().place if is_initialized() else read_settings("worker", backend=backend).place
 
 
 def init(backend: str | None = None) -> None:
@@ -107,8 +125,7 @@ def _join(settings: Settings) -> tuple[Settings, WorkerLink]:
     """The settings come back with what only the scheduler knows of this worker's place."""
     global _settings, _crashed
     start_logging(settings.log_level)
-    if settings.caution:
-        log.warning("%s", settings.caution)
+    settings = with_secret(settings)
     choose_kernels(settings.compute.kernels)
     if settings.trace:
         prepare_folder(settings.trace, settings.place.local_rank)  # fails before we join

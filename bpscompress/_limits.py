@@ -15,6 +15,9 @@ PARTITION_BYTES = 2**31 - 1
 # float16 elements, each sent as a float32 with its index, make the largest payload there is.
 DATA_MESSAGE_BYTES = 3 * PARTITION_BYTES
 CONTROL_MESSAGE_BYTES = 64 << 20
+# A longer message travels in pieces. A full batch and a partition of the default size make one.
+DATA_PIECE_BYTES = 4_400_000
+CONTROL_PIECE_BYTES = 16 << 10
 SIGNATURE_BYTES = 1 << 20
 
 

@@ -4,6 +4,7 @@
 #     kubectl create secret generic train --from-file=BPSCOMPRESS_SECRET=/dev/stdin
 #   kubectl apply -f examples/kubernetes.yaml
 #
+# Pods share no home folder, so they need that secret.
 # When one pod fails they all do. Delete the three jobs and apply this again to resume.
 apiVersion: v1
 kind: ConfigMap
@@ -14,6 +15,7 @@ data:
   DMLC_PS_ROOT_PORT: "9000"
   DMLC_NUM_WORKER: "4"
   DMLC_NUM_SERVER: "2"
+  BYTEPS_FORCE_DISTRIBUTED: "1" # so that a single worker pod would use the servers too
 ---
 apiVersion: v1
 kind: Service

@@ -11,6 +11,7 @@ set -euo pipefail
 # This script runs on the node that gets rank 0. Name its address yourself if it has several.
 DMLC_PS_ROOT_URI=${DMLC_PS_ROOT_URI:-$(hostname -I | awk '{print $1}')}
 DMLC_PS_ROOT_PORT=$((20000 + SLURM_JOB_ID % 10000))
+# With a secret of the job's own, the nodes need no shared home folder.
 BPSCOMPRESS_SECRET=$(head -c 32 /dev/urandom | base64)
 export DMLC_PS_ROOT_URI DMLC_PS_ROOT_PORT BPSCOMPRESS_SECRET
 

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from contextlib import closing
 
 import pytest
@@ -14,6 +15,17 @@ settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith(("DMLC_", "BYTEPS_", "BPSCOMPRESS_", "NVIDIA_VISIBLE_DEVICES", "SLURM_")):
         del os.environ[name]
+
+# Jobs keep their secret in the home folder. The test of installing still needs pip's settings.
+for path in map(os.path.expanduser, ("~/.config/pip/pip.conf", "~/.pip/pip.conf")):
+    if os.path.exists(path):
+        os.environ.setdefault("PIP_CONFIG_FILE", path)
+_home = tempfile.TemporaryDirectory(prefix="home-")
+os.environ["HOME"] = _home.name
+
+
+def pytest_unconfigure():
+    _home.cleanup()
 
 
 @pytest.fixture

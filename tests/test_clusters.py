@@ -17,6 +17,7 @@ from bpscompress.cli.bench.network import network
 from jobs import (
     BPSLAUNCH,
     assert_all_fail,
+    free_port,
     is_running,
     needs_namespaces,
     processes_using,
@@ -65,7 +66,7 @@ def srun(cluster, command, hosts=(2, 1), ranks=None, **variables):
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_two_jobs_under_mpirun_need_no_other_command_and_do_not_meet(cluster, launcher):
-    cluster.variables = SMALL_PARTITIONS
+    cluster.variables = SMALL_PARTITIONS | {"DMLC_PS_ROOT_PORT": 1234}  # a dummy
     commands = {n: cluster.jobs.worker_command(place_and_results) for n in (2, 3)}
     for n, command in commands.items():
         folder = cluster.jobs.tmp / str(n)  # two of Open MPI's would race to make a shared one
@@ -154,6 +155,37 @@ def test_several_workers_on_each_host_and_the_server_on_one_of_its_own(cluster):
     assert_places_and_results(cluster.jobs.results(command, 4), places)
     assert f"the server offers {own.address}:" in server.output
     assert "short enough to guess" in scheduler.output
+
+
+@needs_namespaces
+def test_a_name_that_means_loopback_on_the_schedulers_host_serves_the_other_hosts_too(cluster):
+    """As on Debian. Each role sees a hosts file of its own."""
+    command = cluster.jobs.worker_command(place_and_results)
+    with network(1e9, 2) as (near, far):
+        cluster.variables |= {"DMLC_PS_ROOT_URI": "node1", **SMALL_PARTITIONS}
+        roles = [("scheduler", near), ("server", near), ("worker", near), ("worker", far)]
+        for number, (role, host) in enumerate(roles):
+            hosts = cluster.jobs.folder / f"hosts{number}"
+            hosts.write_text(f"{'127.0.1.1' if host is near else near.address} node1\n")
+            script = f'mount --bind {hosts} /etc/hosts && exec "$@"'
+            own = ["unshare", "-m", "sh", "-c", script, "sh", BPSLAUNCH, *command]
+            cluster.start(own, host, DMLC_ROLE=role, DMLC_WORKER_ID=number % 2)
+        assert [role.wait(60) for role in cluster.roles] == [0] * 4
+    places = [(0, 1, rank, 2, 1) for rank in range(2)]
+    assert_places_and_results(cluster.jobs.results(command, 2), places)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "job"), [("HOROVOD", "HOROVOD_GLOO_RENDEZVOUS_PORT"), ("PMI", "PALS_APID")]
+)
+def test_horovodruns_and_crays_variables_make_a_job(cluster, prefix, job):
+    shared = {f"{prefix}_SIZE": 2, f"{prefix}_LOCAL_SIZE": 2, job: free_port()}
+    cluster.variables = shared | SMALL_PARTITIONS
+    command = cluster.jobs.worker_command(place_and_results)
+    for rank in (0, 1):
+        cluster.start(command, **{f"{prefix}_RANK": rank, f"{prefix}_LOCAL_RANK": rank})
+    assert [role.wait(60) for role in cluster.roles] == [0, 0]
+    assert_places_and_results(cluster.jobs.results(command, 2), [(r, 2, 0, 1, 1) for r in (0, 1)])
 
 
 def test_sruns_variables_make_a_job_that_may_be_joined_again(cluster):

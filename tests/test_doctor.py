@@ -55,8 +55,9 @@ def test_it_asks_the_scheduler_without_joining_and_hides_the_secret(cluster):
         ),
         (
             {"DMLC_NUM_WORKER": 1, "OMPI_COMM_WORLD_SIZE": 2},
-            ["mpirun has started several workers, but DMLC_ROLE"],
+            ["OMPI_COMM_WORLD_SIZE counts 2 ranks, but this job would have 1"],
         ),
+        ({"BPSCOMPRESS_INSECURE": 1}, ["anyone who can reach", "unset BPSCOMPRESS_INSECURE"]),
         ({}, ["no answer from 127.0.0.1"]),
         ({"DMLC_WORKER_ID": None}, ["DMLC_WORKER_ID is not set"]),
     ],

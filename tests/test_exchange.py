@@ -209,6 +209,7 @@ def test_without_a_secret_nobody_unpickles_and_the_job_goes_on(cluster):
             bps.broadcast_object(argparse.Namespace())
         assert bps.allgather_object(np.float32(bps.rank())) == [0, 1]
 
+    cluster.variables["BPSCOMPRESS_INSECURE"] = 1
     assert [role.wait(60) for role in cluster.everyone(work)] == [0] * 4
 
 

@@ -15,6 +15,12 @@ import bpscompress as bps
 from jobs import BIN, BPSCOMPRESS, BPSLAUNCH, ROOT, is_running, wait_until
 
 RUN = [BPSCOMPRESS, "run", "-n", "2", "--"]
+ONE_MACHINE = {
+    "DMLC_ROLE": "worker",
+    "DMLC_PS_ROOT_URI": "127.0.0.1:1234",
+    "DMLC_NUM_WORKER": 1,
+    "DMLC_NUM_SERVER": 1,
+}
 
 
 def describe():
@@ -232,6 +238,12 @@ def test_one_machines_workers_ignore_the_configured_scheduler(cluster, by_hand):
     assert cluster.jobs.results(command, 2) == [(r, 2, r, 2, 0, 1, 1) for r in range(2)]
 
 
+def test_the_schedulers_address_may_hold_its_port(cluster):
+    port = cluster.variables.pop("DMLC_PS_ROOT_PORT")
+    cluster.variables["DMLC_PS_ROOT_URI"] = f"tcp://127.0.0.1:{port}"
+    assert [role.wait(60) for role in cluster.everyone(bps.barrier)] == [0] * 4
+
+
 def test_one_string_runs_through_the_shell(jobs):
     command = [BPSLAUNCH, "echo $BYTEPS_LOCAL_RANK/$BYTEPS_LOCAL_SIZE && exit 4"]
     done = jobs.call(command, DMLC_ROLE="worker", DMLC_NUM_WORKER=1)
@@ -245,6 +257,14 @@ def test_one_string_runs_through_the_shell(jobs):
         ([BPSLAUNCH], {"DMLC_ROLE": "server"}, "DMLC_PS_ROOT_URI"),
         ([BPSLAUNCH], {"DMLC_ROLE": "worker"}, "needs a command"),
         ([BPSLAUNCH, "true"], {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 2}, "DMLC_WORKER_ID"),
+        ([BPSCOMPRESS, "scheduler"], ONE_MACHINE, "BYTEPS_FORCE_DISTRIBUTED=1 for every role"),
+        ([BPSCOMPRESS, "server"], ONE_MACHINE, "BYTEPS_FORCE_DISTRIBUTED=1 for every role"),
+        (
+            [BPSLAUNCH, "true"],
+            ONE_MACHINE | {"BYTEPS_LOCAL_SIZE": 2, "OMPI_COMM_WORLD_SIZE": 2},
+            "would not train together",
+        ),
+        ([*RUN, "true"], {"BPSCOMPRESS_SECRET": "x", "BPSCOMPRESS_INSECURE": 1}, "both set"),
         (RUN, {}, "a command is needed"),
         ([*RUN, "no-such-program", "x"], {}, "cannot run 'no-such-program'"),
         ([*RUN, "train.py", "--fast"], {}, "did you mean `python train.py`"),

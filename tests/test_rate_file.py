@@ -84,6 +84,7 @@ def test_a_server_on_another_host_gets_the_same_bits_by_message(jobs):
         DMLC_PS_ROOT_PORT=9000,
         DMLC_NUM_WORKER=3,
         DMLC_NUM_SERVER=2,
+        BPSCOMPRESS_INSECURE=1,
         BYTEPS_LOG_LEVEL="DEBUG",
         **SMALL_PARTITIONS,
     )
@@ -92,7 +93,7 @@ def test_a_server_on_another_host_gets_the_same_bits_by_message(jobs):
     assert "the rate comes from lr.s" in near
     assert "the rate comes with each push" in far
     assert "the server offers 10.77.0.2:" in far
-    assert "Set the same BPSCOMPRESS_SECRET" in far
+    assert "anyone who can reach 10.77.0.2 can join" in far
     assert_all_codecs_follow_the_arithmetic(jobs.results(worker, 3))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import select
 import socket
 import struct
@@ -23,6 +24,10 @@ from bpscompress.transport import control, sockets
 from jobs import BPSCOMPRESS, assert_all_fail, processes_using, wait_until
 
 SECRET = "correct horse battery"
+
+
+def security(secret):
+    return {"BPSCOMPRESS_SECRET": secret, "BPSCOMPRESS_INSECURE": int(secret is None)}
 
 
 def count_until_told():
@@ -48,14 +53,14 @@ def assert_it_ends_well(cluster, roles):
     ("theirs", "ours", "told"),
     [
         (SECRET, "wrong horse", "its BPSCOMPRESS_SECRET is not this process's"),
-        (SECRET, None, "it has a BPSCOMPRESS_SECRET, and this process has none"),
-        (None, SECRET, "has a BPSCOMPRESS_SECRET, and the scheduler has none"),
+        (SECRET, None, "it has a secret, and this process has none. Unset BPSCOMPRESS_INSECURE"),
+        (None, SECRET, "has a secret, and the scheduler has none. Unset BPSCOMPRESS_INSECURE"),
     ],
 )
 def test_a_wrong_secret_is_told_so_and_the_job_goes_on(cluster, theirs, ours, told):
-    cluster.variables |= {"BPSCOMPRESS_SECRET": theirs, "BPSCOMPRESS_PEER_TIMEOUT": 1000}
+    cluster.variables |= security(theirs) | {"BPSCOMPRESS_PEER_TIMEOUT": 1000}
     roles = [cluster.scheduler(), cluster.server(), cluster.worker(bps.barrier, 0)]
-    assert_all_fail([cluster.worker(bps.barrier, 1, BPSCOMPRESS_SECRET=ours)], told)
+    assert_all_fail([cluster.worker(bps.barrier, 1, **security(ours))], told)
     roles.append(cluster.worker(bps.barrier, 1))
     assert [role.wait(60) for role in roles] == [0] * 4
 
@@ -104,7 +109,7 @@ def test_with_a_secret_the_wire_does_not_show_what_is_said(cluster, secret):
     def work():
         bps.push_pull(np.ones(1), "confidential")
 
-    cluster.variables["BPSCOMPRESS_SECRET"] = secret
+    cluster.variables |= security(secret)
     port = cluster.variables["DMLC_PS_ROOT_PORT"]
     cluster.scheduler().wait_for("listens")
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -119,7 +124,7 @@ def test_with_a_secret_the_wire_does_not_show_what_is_said(cluster, secret):
 
 @pytest.mark.parametrize("secret", [None, SECRET])
 def test_junk_on_the_schedulers_and_the_servers_port_disturbs_nothing(cluster, secret):
-    cluster.variables["BPSCOMPRESS_SECRET"] = secret
+    cluster.variables |= security(secret)
     roles, ports = running_job(cluster)
     rng = random.Random(0)
     greeting = (
@@ -157,6 +162,90 @@ def test_junk_on_the_schedulers_and_the_servers_port_disturbs_nothing(cluster, s
                     stray.send(junk, zmq.DONTWAIT)
             stray.poll(500)
     assert_it_ends_well(cluster, roles)
+
+
+def peak_megabytes(role):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{role.pid}/status").read_text())[1]) / 1e3
+
+
+def waiting_or_running_job(cluster, running):
+    """The scheduler, the server, and their ports, with the peaks of their memory forgotten."""
+    roles = [cluster.scheduler(), cluster.server(), cluster.worker(count_until_told, 0)]
+    if running:
+        roles.append(cluster.worker(count_until_told, 1))
+    roles[2].wait_for("training" if running else "waiting for worker 1")
+    roles[1].wait_for("offers")
+    for role in roles[:2]:
+        Path(f"/proc/{role.pid}/clear_refs").write_text("5")
+    offered = re.search(r"offers 127.0.0.1:(\d+)", roles[1].output)[1]
+    return roles[:2], [cluster.variables["DMLC_PS_ROOT_PORT"], int(offered)]
+
+
+def accepted_bytes(port, start, piece, most=100 << 20):
+    """How much of `start`, and then `piece` again and again, goes out before it hangs up."""
+    sent = 0
+    caller = socket.create_connection(("127.0.0.1", port), 20)
+    with caller, contextlib.suppress(ConnectionError):
+        caller.sendall(start)
+        while sent < most:
+            caller.sendall(piece)
+            sent += len(piece)
+    return sent
+
+
+CURVE_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"CURVE".ljust(52, b"\0")
+
+
+def test_a_stranger_cannot_fill_memory_with_a_long_frame_or_with_many(cluster):
+    listeners, ports = waiting_or_running_job(cluster, running=True)
+    before = [peak_megabytes(role) for role in listeners]
+    old_greeting, zeros = b"\xff" + bytes(8) + b"\x7f\x01\x05\0\0", bytes(1 << 16)
+    lengths = [60 << 20, 5 << 30, _limits.DATA_PIECE_BYTES]
+    floods = [(CURVE_GREETING + b"\x06" + struct.pack(">Q", n), zeros) for n in lengths]
+    for start in (CURVE_GREETING, old_greeting):  # each frame says that another follows
+        floods.append((start, b"\x03" + struct.pack(">Q", 8000) + bytes(8000)))
+    for port in ports:
+        for flood in floods:
+            assert accepted_bytes(port, *flood) < 20 << 20  # most of it lies in TCP's buffers
+    for role, peak in zip(listeners, before, strict=True):
+        assert peak_megabytes(role) - peak < 8
+    assert_it_ends_well(cluster, cluster.roles)
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_nor_with_many_connections_that_each_hold_back_the_end_of_a_frame(cluster, running):
+    listeners, ports = waiting_or_running_job(cluster, running)
+    before = [peak_megabytes(role) for role in listeners]
+    lengths = _limits.CONTROL_PIECE_BYTES, _limits.DATA_PIECE_BYTES
+    with contextlib.ExitStack() as stack:
+        for port, length in zip(ports, lengths, strict=True):
+            for _ in range(100):
+                caller = stack.enter_context(socket.create_connection(("127.0.0.1", port), 20))
+                with contextlib.suppress(ConnectionError):
+                    caller.sendall(CURVE_GREETING + b"\x06" + struct.pack(">Q", length))
+                    caller.sendall(bytes(length - 1))
+                    while length > 1 << 20 and caller.recv(4096):
+                        pass  # until the server hangs up
+        grown = [peak_megabytes(role) - peak for role, peak in zip(listeners, before, strict=True)]
+    assert max(grown) < 15, grown
+    if not running:
+        cluster.worker(count_until_told, 1)
+    assert_it_ends_well(cluster, cluster.roles)
+
+
+@pytest.mark.parametrize("secret", [None, SECRET])
+def test_messages_longer_than_a_frame_arrive_whole(jobs, secret):
+    def work():
+        bps.declare("w", compressor="topk", k="100%")
+        values = np.random.default_rng(0).integers(-99, 99, 5_000_000).astype("f4")
+        for name, dtype in (("w", "f4"), ("half", "f2")):
+            total = bps.push_pull((values * (1 + bps.rank())).astype(dtype), name, False)
+            np.testing.assert_array_equal(total, 3 * values)
+        names = [f"{i:\N{SNOWMAN}>4000}" for i in range(40)]  # 24 kB each, to the scheduler
+        handles = [bps.push_pull_async(np.full(1, i), n, False) for i, n in enumerate(names)]
+        assert [handle.wait()[0] for handle in handles] == list(range(0, 80, 2))
+
+    jobs.run(work, BYTEPS_PARTITION_BYTES=2147483647, **security(secret))
 
 
 def test_runs_secret_is_new_each_time_and_on_no_command_line_and_in_no_log(cluster):

@@ -5,7 +5,9 @@ import os
 import pytest
 import zmq
 
+from bpscompress import JobError
 from bpscompress.transport import sockets
+from bpscompress.transport.pieces import Assembly
 
 
 @pytest.fixture
@@ -23,6 +25,25 @@ def test_a_read_ends_with_the_message_that_fills_its_room_and_loses_none(pair):
     assert receiver.poll(10_000)
     reads = [[len(frame) for (frame,) in sockets.receive(receiver, 3, 100)] for _ in range(5)]
     assert reads == [[500], [0, 40, 60], [1, 1, 1], [1], []]
+
+
+@pytest.mark.parametrize("length", [0, 19_999, 20_000, 20_001, 40_000, 1_000_001])
+def test_a_long_message_is_cut_to_fit_and_put_together_again(pair, length):
+    sender, receiver = pair
+    sender.maxmsgsize = 20_064
+    data, assembly = os.urandom(length), Assembly(1 << 20)
+    for message in (data, sockets.framed(data), b"next"):
+        assert sockets.send(sender, message)
+    received = [[frame.buffer for frame in frames] for frames in sockets.receive(receiver)]
+    assert max(len(frame) for frames in received for frame in frames) <= 20_000
+    wholes = [assembly.add("peer", frames) for frames in received]
+    assert [bytes(each) for each in wholes if each is not None] == [data, data, b"next"]
+
+
+@pytest.mark.parametrize(("length", "told"), [(101, "the limit is 100"), (2, "longer than")])
+def test_pieces_that_do_not_fit_are_refused(length, told):
+    with pytest.raises(JobError, match=told):
+        Assembly(100).add("peer", [length.to_bytes(8, "little"), b"abc"])
 
 
 @pytest.mark.parametrize("length", [40_000, 393_215, 393_216, 2_000_000])

@@ -1,20 +1,61 @@
 """What BytePS's and Horovod's interfaces mean in every framework."""
 
+import operator
 from collections.abc import Callable, Sequence, Set
 from typing import Any, NoReturn
+
+import numpy as np
 
 from .. import _api, _lifecycle
 from .._errors import ConfigError
 from .._log import listed
+from .._settings import Place
 from ..exchange.job import Job
 
 # Calls without a name take turns with this many names, so that they leave nothing behind.
 _UNNAMED = 64
 
 
-def init(lazy: bool = True, *, backend: str | None = None) -> None:
-    """Joins the job. BytePS's `lazy` makes no difference."""
-    _lifecycle.init(lazy if isinstance(lazy, str) else backend)
+def init(
+    lazy: Any = True, *, backend: str | None = None, comm: Any = None, process_sets: Any = None
+) -> None:
+    """Joins the job. BytePS's `lazy` makes no difference.
+
+    Horovod's `comm`, which may also come first, is a list of ranks or an MPI communicator. It must
+    be the whole job, and `process_sets` must be empty.
+    """
+    if isinstance(lazy, str):
+        backend = lazy
+    elif not isinstance(lazy, int | np.bool_ | None):
+        comm = lazy
+    if process_sets:
+        raise ConfigError("init(process_sets=...): process sets are not offered")
+    if comm is not None:
+        _check_whole_job(comm, _lifecycle.coming_place(backend))
+    _lifecycle.init(backend)
+
+
+def _check_whole_job(comm: Any, place: Place) -> None:
+    if hasattr(comm, "Get_size"):
+        if not comm:
+            raise ConfigError("init(comm): a null communicator would leave this worker out")
+        rank, size = comm.Get_rank(), comm.Get_size()
+        whole = (rank, size) == (place.rank, place.size)
+        given = f"makes this process rank {rank} of {size}"
+    else:
+        try:
+            ranks = [operator.index(rank) for rank in comm]
+        except TypeError:
+            raise ConfigError(
+                f"init(comm) takes a list of ranks or an MPI communicator, not {comm!r}"
+            ) from None
+        whole, given = ranks in ([], list(range(place.size))), f"lists the ranks {listed(ranks)}"
+    if not whole:
+        raise ConfigError(
+            f"init(comm): it {given}, but this is worker {place.rank} of {place.size}. A part of "
+            "a job, or another order of its ranks, is not offered; start just the workers that "
+            "are to train together, and call init() without comm"
+        )
 
 
 def declare_if_set(name: str, **params: Any) -> None:

@@ -3,10 +3,12 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .. import _limits
 from .._errors import ConfigError
+from .launchers import torch_group as torch_group
+from .secret import own_secret
 from .start import ROLES, Start, read_start
 from .start import WHOLE_JOB as WHOLE_JOB
 from .start import Cluster as Cluster
@@ -33,7 +35,7 @@ JOB_VARIABLES = (
     "BYTEPS_ENABLE_ASYNC",
     *(
         f"BPSCOMPRESS_{name}"
-        for name in ("TIMEOUT", "PEER_TIMEOUT", "SECRET", "KERNELS", "THREADS")
+        for name in ("TIMEOUT", "PEER_TIMEOUT", "SECRET", "INSECURE", "KERNELS", "THREADS")
     ),
 )
 
@@ -73,7 +75,9 @@ class Settings(Start):
     node_host: str | None
     job_folder: str | None
     job_label: str  # tells apart the jobs on one host that have no scheduler and no launcher
-    secret: str | None = field(repr=False)
+    insecure: bool
+    secret: str | None = field(repr=False)  # the variable's, until `with_secret`
+    secret_file: str | None = None  # where it comes from, if not from the variable
 
 
 def usable_cores() -> int:
@@ -96,6 +100,12 @@ def read_role(environ: Mapping[str, str] | None = None) -> str | None:
     return Variables(environ).choice("DMLC_ROLE", ROLES)
 
 
+def needs_secret(environ: Mapping[str, str]) -> bool:
+    """Whether a launcher has to make one."""
+    variables = Variables(environ)
+    return not variables.text("BPSCOMPRESS_SECRET") and not variables.flag("BPSCOMPRESS_INSECURE")
+
+
 def read_local_size(environ: Mapping[str, str] | None = None) -> int:
     """How many workers `bpslaunch` starts on this machine."""
     variables = Variables(environ)
@@ -106,12 +116,19 @@ def read_local_size(environ: Mapping[str, str] | None = None) -> int:
 
 
 def read_settings(
-    role: str, environ: Mapping[str, str] | None = None, backend: str | None = None
+    role: str,
+    environ: Mapping[str, str] | None = None,
+    backend: str | None = None,
+    *,
+    resizing: bool = False,
 ) -> Settings:
     variables = Variables(environ)
     if variables.flag("BYTEPS_ENABLE_ASYNC"):
         raise ConfigError("BYTEPS_ENABLE_ASYNC is set, but asynchronous training is not offered")
-    start = read_start(variables, role, backend)
+    secret, insecure = variables.text("BPSCOMPRESS_SECRET"), variables.flag("BPSCOMPRESS_INSECURE")
+    if secret and insecure:
+        raise ConfigError("BPSCOMPRESS_SECRET and BPSCOMPRESS_INSECURE are both set; unset one")
+    start = read_start(variables, role, backend, resizing)
     return Settings(
         **vars(start),
         compute=read_compute(environ, start.place.local_size or start.place.size),
@@ -127,8 +144,19 @@ def read_settings(
         node_host=variables.text("DMLC_NODE_HOST"),
         job_folder=variables.text(JOB_FOLDER),
         job_label=f"{variables.text('DMLC_PS_ROOT_URI')}:{variables.text('DMLC_PS_ROOT_PORT')}",
-        secret=variables.text("BPSCOMPRESS_SECRET"),
+        insecure=insecure,
+        secret=secret,
     )
+
+
+def with_secret(settings: Settings) -> Settings:
+    """For a process that is about to join. One that opens ports of ours and was given no secret
+    takes the user's own, which this may make."""
+    has_ports = settings.backend == "ps" and (settings.cluster or settings.place.size > 1)
+    if settings.secret or settings.insecure or not has_ports:
+        return settings
+    secret, path = own_secret()
+    return replace(settings, secret=secret, secret_file=str(path))
 
 
 def read_resumed(
@@ -159,7 +187,7 @@ def read_resumed(
         "BYTEPS_GLOBAL_RANK": str(rank),
     }
     try:
-        return read_settings("worker", {**os.environ, **given})
+        return read_settings("worker", {**os.environ, **given}, resizing=True)
     except ConfigError as error:
         raise ConfigError(f"resume({machines}, {servers}, {rank}): {error}") from None
 

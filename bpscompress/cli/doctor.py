@@ -19,7 +19,16 @@ import zmq
 from .._errors import ConfigError, Error, JobError
 from .._hosting import own_module
 from .._log import counted, start_logging
-from .._settings import JOB_VARIABLES, Cluster, Settings, read_compute, read_role, read_settings
+from .._settings import (
+    JOB_VARIABLES,
+    Cluster,
+    Settings,
+    read_compute,
+    read_role,
+    read_settings,
+    with_secret,
+)
+from .._settings.secret import SHORT_SECRET
 from .._version import __version__
 from ..compression import cuda
 from ..compression.partition import choose_kernels
@@ -187,8 +196,6 @@ def _job() -> Iterator[Finding]:
         source = f", by {settings.launcher}" if settings.launcher else ""
         where = f"number {place.local_rank} of {place.local_size} on this machine{source}"
         yield Finding("job", f"this is worker {place.rank} of {place.size}, and {where}")
-    if settings.caution:
-        yield Finding("job", *settings.caution.split("; "))
     yield Finding(
         "settings",
         f"partitions of {settings.partition_bytes:,} bytes, no codec under "
@@ -197,12 +204,33 @@ def _job() -> Iterator[Finding]:
     )
     if cluster and cluster.workers and (idle := [n for n in _COUNTS if n in os.environ]):
         yield Finding("job", f"under {settings.launcher} these have no effect: {', '.join(idle)}")
+    try:
+        settings = with_secret(settings)
+    except ConfigError as error:
+        text, _, fix = str(error).rpartition(". ")
+        yield Finding("security", text, fix)
+        return
+    if cluster or place.size > 1:
+        yield _security(settings)
     if cluster and not cluster.label:
         yield from _network(role, settings, cluster, chosen and chosen[0])
     elif settings.backend == "torch":
         yield Finding("scheduler", "none is needed: torch.distributed carries the payloads")
     elif place.size > 1:
         yield Finding("scheduler", "this machine's workers start their own, on loopback")
+
+
+def _security(settings: Settings) -> Finding:
+    if settings.secret is None and settings.backend == "torch":
+        return Finding("security", "payloads are not encrypted; BPSCOMPRESS_SECRET turns that on")
+    if settings.secret is None:
+        text = "anyone who can reach the job's ports can join or stop it"
+        return Finding("security", text, "unset BPSCOMPRESS_INSECURE")
+    source = settings.secret_file or "BPSCOMPRESS_SECRET"
+    if len(settings.secret) < SHORT_SECRET:
+        fix = "use the same long phrase on every host"
+        return Finding("security", f"the secret in {source} is short enough to guess", fix)
+    return Finding("security", f"links are encrypted, with the secret in {source}")
 
 
 def _read_job() -> tuple[str, Settings]:
@@ -229,21 +257,10 @@ def _network(
         fix = "start the scheduler there, or name the address to listen on in DMLC_NODE_HOST"
         yield Finding("address", f"{address} (DMLC_PS_ROOT_URI) is not this host's", fix)
         return
+    elif not chosen and addresses.is_loopback_only_here(cluster.host, address):
+        yield Finding("address", f"{cluster.host} is this host, which listens on all its addresses")
     else:
         yield Finding("address", f"{chosen or route} is the one that a server here offers")
-    if addresses.is_loopback(address) and cluster.host not in (address, "localhost") and not chosen:
-        fix = "set DMLC_INTERFACE here, or give DMLC_PS_ROOT_URI as an address"
-        yield Finding("address", f"{cluster.host} means loopback here, unlike elsewhere", fix)
-    fix = "set the same long phrase in BPSCOMPRESS_SECRET on every host"
-    if (
-        addresses.is_loopback(chosen or address)
-        or len(settings.secret or "") >= addresses.SHORT_SECRET
-    ):
-        yield Finding("security", "links are encrypted" if settings.secret else "loopback only")
-    elif settings.secret:
-        yield Finding("security", "the secret is short enough to guess", fix)
-    else:
-        yield Finding("security", "anyone who can reach the job's ports can join or stop it", fix)
 
     try:
         listener = knock(addresses.tcp(address, cluster.port), _PATIENCE_SECONDS)

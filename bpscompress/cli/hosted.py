@@ -17,7 +17,7 @@ from types import FrameType
 from .._ancestry import state_of
 from .._errors import ConfigError, JobError
 from .._hosting import DISMISSAL, READY, for_hosted_roles
-from .._settings import Settings, read_settings
+from .._settings import Settings, read_settings, with_secret
 from ..compression.partition import choose_kernels
 from ..exchange.server import Server
 from ..transport.scheduler import Scheduler
@@ -72,6 +72,7 @@ def main(role: str, worker: int, pipe: int, label: str) -> int:
     roles.prepare(settings)
     try:
         lookout = _Lookout(settings, worker)
+        settings = with_secret(settings)
         if role == "scheduler":
             scheduler = Scheduler(settings, cluster)
             lookout.job_runs = lambda: scheduler.running

@@ -15,12 +15,13 @@ from .._settings import (
     MXNET_OVERLAP,
     WHOLE_JOB,
     Settings,
+    needs_secret,
     read_local_size,
     read_settings,
     usable_cores,
 )
+from .._settings.secret import new_secret
 from ..compression.partition import choose_kernels
-from ..transport.sockets import new_secret
 from .processes import Child, Output, Supervisor, print_tagged
 from .watch import Watch
 
@@ -57,7 +58,7 @@ def _run_once(
     launcher: str = "bpscompress run",
 ) -> _Ending:
     env = {name: value for name, value in os.environ.items() if name not in _CLUSTER_VARIABLES}
-    if not env.get("BPSCOMPRESS_SECRET", "").strip():
+    if needs_secret(env):
         env["BPSCOMPRESS_SECRET"] = new_secret()
     # We hold the port from the moment that it is chosen, so no other job can take it.
     with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
@@ -82,6 +83,8 @@ def run_machine(command: Sequence[str]) -> int:
     if workers > 1 and os.environ.get("BYTEPS_GLOBAL_RANK"):
         raise ConfigError(f"BYTEPS_GLOBAL_RANK names one worker, but this machine runs {workers}")
     if settings.cluster is None and workers > 1:
+        # This raises if another launcher has started several of us, each for a job of its own.
+        read_settings("worker", _worker_env(os.environ, 0, 1))
         return _run_once(workers, 1, command, print_tagged, "bpslaunch").status
     return _launch(command, os.environ, workers, print_tagged, None).status
 

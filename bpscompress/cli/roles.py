@@ -4,8 +4,8 @@ import signal
 from types import FrameType
 
 from .. import _limits
-from .._log import log, start_logging
-from .._settings import Cluster, Settings, read_settings
+from .._log import start_logging
+from .._settings import Cluster, Settings, read_settings, with_secret
 from ..compression.partition import choose_kernels
 from ..exchange.server import Server
 from ..transport import sockets
@@ -32,10 +32,6 @@ def heeded_signals() -> list[signal.Signals]:
 
 def run_scheduler(fd: int | None = None) -> int:
     settings, cluster = _begin("scheduler")
-    if cluster.machines == 1 and not settings.launcher:
-        log.warning(
-            "with DMLC_NUM_WORKER=1, workers use this scheduler only if BYTEPS_FORCE_DISTRIBUTED=1"
-        )
     Scheduler(settings, cluster, fd=fd).run()
     return 0
 
@@ -57,7 +53,7 @@ def _begin(role: str) -> tuple[Settings, Cluster]:
     def stop(number: int, _frame: FrameType | None) -> None:
         raise Signalled(number)
 
-    settings = read_settings(role)
+    settings = with_secret(read_settings(role))
     assert settings.cluster is not None
     prepare(settings)
     for each in heeded_signals():

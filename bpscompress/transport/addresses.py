@@ -6,12 +6,16 @@ import ipaddress
 import os
 import socket
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from .._errors import ConfigError
 from .._log import listed, log
 from .._settings import Settings
+from .._settings.secret import SHORT_SECRET
 
-SHORT_SECRET = 12
+EVERY = "0.0.0.0"  # all of a host's addresses
 
 _SIOCGIFADDR = 0x8915
 
@@ -27,6 +31,24 @@ def resolve(host: str) -> str | None:
 
 def tcp(address: str, port: int | str) -> str:
     return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+
+
+def spellings(name: Any) -> list[str]:
+    """The endpoints that a socket's address, as the system gives it, may stand for."""
+    if isinstance(name, tuple):
+        return [tcp(str(name[0]), name[1]), tcp(EVERY, name[1])]
+    return ["ipc://@" + os.fsdecode(name[1:])] if isinstance(name, bytes) else []
+
+
+@contextmanager
+def borrowed(fd: int) -> Iterator[socket.socket]:
+    """A socket object that leaves the descriptor open, and as it was."""
+    # Told that it does not block, Python does not make it so for the sake of a default timeout.
+    found = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
+    try:
+        yield found
+    finally:
+        found.detach()
 
 
 def rendezvous(label: str) -> str:
@@ -74,14 +96,19 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
+def is_loopback_only_here(host: str, address: str) -> bool:
+    """Debian and Ubuntu map a host's own name to loopback, though it leads others here too."""
+    named = any(map(str.isalpha, host)) and "localhost" not in host.lower()
+    return named and ":" not in address and is_loopback(address)
+
+
 def warn_if_open(address: str, settings: Settings) -> None:
     if is_loopback(address):
         return
     if not settings.secret:
         log.warning(
-            "anyone who can reach %s can join or stop this job. "
-            "Set the same BPSCOMPRESS_SECRET on every host to prevent that",
-            address,
+            "anyone who can reach %s can join or stop this job, since BPSCOMPRESS_INSECURE is set",
+            "this host" if address == EVERY else address,
         )
     elif len(settings.secret) < SHORT_SECRET:
-        log.warning("BPSCOMPRESS_SECRET is short enough to guess; use a long phrase")
+        log.warning("the secret is short enough to guess; use a long phrase")

@@ -5,9 +5,7 @@ it and share them, so without this the peers would have to wait for the heartbea
 """
 
 import os
-import socket
 from contextlib import suppress
-from typing import Any
 
 from . import addresses
 
@@ -23,34 +21,21 @@ def release(endpoint: str) -> None:
         _endpoints.remove(endpoint)
 
 
-def _spelt(name: Any) -> str:
-    if isinstance(name, tuple):
-        return addresses.tcp(str(name[0]), name[1])
-    return "ipc://@" + os.fsdecode(name[1:]) if isinstance(name, bytes) else ""
-
-
 def _is_ours(fd: int) -> bool:
-    found = socket.socket(fileno=fd)
-    try:
-        return (
-            _spelt(found.getsockname()) in _endpoints or _spelt(found.getpeername()) in _endpoints
-        )
-    finally:
-        found.detach()
+    with addresses.borrowed(fd) as found:
+        if any(each in _endpoints for each in addresses.spellings(found.getsockname())):
+            return True
+        return any(each in _endpoints for each in addresses.spellings(found.getpeername())[:1])
 
 
 def _let_go() -> None:
     if not _endpoints:
         return
-    # With a default timeout, looking at a socket would make it non-blocking for the parent too.
-    timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(None)
     with suppress(OSError), open(os.devnull, "rb") as nothing:
         for fd in map(int, os.listdir("/proc/self/fd")):
             with suppress(OSError):
                 if _is_ours(fd):
                     os.dup2(nothing.fileno(), fd, inheritable=False)  # so the number stays taken
-    socket.setdefaulttimeout(timeout)
     _endpoints.clear()
 
 

@@ -3,6 +3,9 @@
 import socket
 from typing import Literal
 
+from .._settings import Settings
+from .._settings.secret import FILE_NAME
+
 Listener = Literal["with a secret", "without a secret", "something else", "silent"]
 
 # A ZMTP signature and major version, to which a ZeroMQ socket replies with its mechanism.
@@ -27,10 +30,17 @@ def knock(endpoint: str, seconds: float) -> Listener:
     return _MECHANISMS.get(reply[12:].rstrip(b"\0"), "something else")
 
 
-def secret_problem(listener: Listener, has_secret: bool) -> str:
-    """Why a scheduler that is there turns this process away."""
-    if not has_secret:
-        return "it has a BPSCOMPRESS_SECRET, and this process has none"
+def secret_problem(listener: Listener, settings: Settings) -> str:
+    """Why a scheduler that is there turns this process away, and what to do."""
+    unset = "Unset BPSCOMPRESS_INSECURE on all hosts"
+    if not settings.secret:
+        return f"it has a secret, and this process has none. {unset}"
     if listener == "without a secret":
-        return "this process has a BPSCOMPRESS_SECRET, and the scheduler has none"
-    return "its BPSCOMPRESS_SECRET is not this process's"
+        return f"this process has a secret, and the scheduler has none. {unset}"
+    if settings.secret_file is None:
+        return "its BPSCOMPRESS_SECRET is not this process's. Set the same one on all hosts"
+    return (
+        f"its secret is not the one in {settings.secret_file} on {socket.gethostname()}. "
+        f"Copy ~/{FILE_NAME} from the scheduler's host over that file, with `scp -p`, or set the "
+        "same BPSCOMPRESS_SECRET on all hosts"
+    )

@@ -12,6 +12,7 @@ from typing import Any
 
 import zmq
 
+from .. import _limits
 from .._errors import JobError
 from .._log import log
 from .._settings import Cluster, Settings
@@ -21,12 +22,12 @@ from .control import Control
 from .knock import knock, secret_problem
 from .link import PeerLost
 from .membership import Applicant, silent
+from .pieces import Assembly
 from .scheduler import REMINDER_SECONDS, never_joined
 
 _VERDICT_SECONDS = 3.0
 # A launcher holds the scheduler's port while the scheduler is still starting.
 _STARTING_SECONDS = 3.0
-_REFUSED = {zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.EVENT_HANDSHAKE_FAILED_AUTH}
 
 
 class _TryAgain(Exception):
@@ -41,6 +42,7 @@ class Member:
         self.sockets = sockets.Sockets(settings, cluster.servers or cluster.workers)
         self.failure: JobError | None = None
         self.address = "127.0.0.1"  # of this host, on the way to the scheduler
+        self.scheduler_address = "127.0.0.1"
         self._settings, self._cluster, self._watch = settings, cluster, watch
         self._endpoint = addresses.rendezvous(cluster.label) if cluster.label else None
         self._scheduler = f"the scheduler at {cluster}"
@@ -58,7 +60,7 @@ class Member:
         while self._endpoint is None:
             address = addresses.resolve(self._cluster.host)
             if address and (route := addresses.route_to(address)):
-                self.address = route
+                self.address, self.scheduler_address = route, address
                 self._endpoint = addresses.tcp(address, self._cluster.port)
             else:
                 self._keep_waiting(
@@ -92,7 +94,9 @@ class Member:
         seen = sockets.events(self._monitor)
         messages = []
         for frames in sockets.receive(self._socket, most=sys.maxsize):
-            message = control.decode(frames[0].bytes) or {"type": "foreign", "version": "unknown"}
+            if (data := self._assembly.add(None, [frame.buffer for frame in frames])) is None:
+                continue
+            message = control.decode(bytes(data)) or {"type": "foreign", "version": "unknown"}
             if message["type"] == "abort":
                 raise self._failed(message["reason"], message.get("lost", False))
             if message["type"] == "foreign":
@@ -130,6 +134,7 @@ class Member:
         assert self._endpoint is not None
         while True:
             self._socket, self._monitor = self.sockets.connection(self._endpoint, data=False)
+            self._assembly = Assembly[None](_limits.CONTROL_MESSAGE_BYTES)
             self._connected = False
             self._accepted_at: float | None = None
             self.send(question)
@@ -167,7 +172,7 @@ class Member:
             self._connected, self._hang_ups, self._refusals = True, 0, 0
         elif event != zmq.EVENT_DISCONNECTED:
             if not self._connected:
-                self._ask_why(final=event in _REFUSED)
+                self._ask_why(final=event in sockets.REFUSALS)
         elif self._answered:
             raise self._scheduler_lost()
         else:
@@ -184,8 +189,7 @@ class Member:
         with suppress(OSError):
             if (listener := knock(self._endpoint, 1)) not in ("something else", "silent"):
                 self._refusals += 1
-                why = secret_problem(listener, bool(self._settings.secret))
-                why += ". Set the same one on all hosts"
+                why = secret_problem(listener, self._settings)
         if final or self._refusals >= 3:
             raise self._failed(f"{self._absence} refuses this process: {why}")
 

@@ -6,6 +6,7 @@ joining --all have joined--> running --all workers have left--> finished
 
 import secrets
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -15,6 +16,7 @@ from .._settings import Cluster
 from .._version import __version__
 from . import control
 from .control import Control
+from .origin import Origin
 from .placement import Placer, read_request
 
 Outbox = list[tuple[bytes, Control]]
@@ -36,6 +38,7 @@ class Applicant:
     local_size: int = 1
     endpoint: str = ""  # a server's
     rate_file: Any = None  # rank 0's
+    origin: Any = None  # of a worker that was started by hand
 
     @property
     def whereabouts(self) -> str:
@@ -51,8 +54,14 @@ def silent(who: str, seconds: float) -> str:
 
 
 class Membership:
-    def __init__(self, cluster: Cluster, peer_timeout: float) -> None:
-        self._cluster, self._peer_timeout = cluster, peer_timeout
+    def __init__(
+        self,
+        cluster: Cluster,
+        peer_timeout: float,
+        tell_apart: Callable[[Origin, int, int], str | None] | None = None,
+    ) -> None:
+        """`tell_apart` is that of worker 0's `Origin`, if the workers were started by hand."""
+        self._cluster, self._peer_timeout, self._tell_apart = cluster, peer_timeout, tell_apart
         self._workers: dict[int, Applicant] = {}
         self._servers: list[Applicant] = []
         self._server_count = cluster.servers  # or else one for each host's first worker
@@ -134,6 +143,8 @@ class Membership:
             return [(peer, {"type": "later"})]  # this job is ending, so it comes for the next
         if self._abort:
             return [(peer, self._abort)]
+        if outbox := self._keep_jobs_apart(peer, applicant):
+            return outbox
         if objection := self._objection(applicant):
             refusal: Outbox = [(peer, {"type": "abort", "reason": objection})]
             # A stray must not end a job that is under way.
@@ -150,6 +161,27 @@ class Membership:
         if missing := self.missing():
             return [(peer, {"type": "waiting", "missing": missing})]
         return self._start() if self._servers else self.fail("no worker has the local rank 0")
+
+    def _keep_jobs_apart(self, peer: bytes, applicant: Applicant) -> Outbox:
+        if self._tell_apart is None or (origin := Origin.read(applicant.origin)) is None:
+            return []
+        who = f"worker {applicant.rank} {applicant.whereabouts}"
+        fix = "Give each job a DMLC_PS_ROOT_PORT of its own, or start it with bpslaunch"
+        if difference := self._tell_apart(origin, applicant.rank, applicant.size):
+            reason = (
+                f"{who} has found a worker 0 that seems to be another job's: {difference}. {fix}. "
+                "If they are one job, start a scheduler and a server, with "
+                "BYTEPS_FORCE_DISTRIBUTED=1"
+            )
+            return [(peer, {"type": "abort", "reason": reason})]
+        if (twin := self._workers.get(applicant.rank)) is None:
+            return []
+        reason = f"{who} finds its rank taken by {twin.whereabouts}. {fix}"
+        refusal: Outbox = [(peer, {"type": "abort", "reason": reason})]
+        # If it was on its way when the job began, nothing says which of the two belongs here.
+        origins = filter(None, (Origin.read(each.origin) for each in self._workers.values()))
+        late = self.running and all(each.arrived < origin.born for each in origins)
+        return refusal if late else refusal + self.fail(reason)
 
     def _status(self) -> Control:
         return {

@@ -2,14 +2,19 @@
 
 import errno
 import time
+from socket import gethostname
 
 import zmq
 
+from .. import _limits
 from .._errors import ConfigError, JobError
 from .._log import log
 from .._settings import Cluster, Settings
+from .._settings.secret import FILE_NAME
 from . import addresses, control, sockets
 from .membership import Membership, Outbox
+from .origin import Origin
+from .pieces import Assembly
 from .rate_file import Address
 
 REMINDER_SECONDS = 3.0
@@ -25,7 +30,10 @@ class Scheduler:
         )
         self._timeout = settings.timeout
         self._reminds = not settings.launcher  # there the workers' word is enough
-        self._membership = Membership(cluster, settings.peer_timeout)
+        tell_apart = Origin.own().tell_apart if cluster.by_hand else None
+        self._membership = Membership(cluster, settings.peer_timeout, tell_apart)
+        self._assembly = Assembly[bytes](_limits.CONTROL_MESSAGE_BYTES)
+        self._secret_file, self._has_refused = settings.secret_file, False
         self._sockets = sockets.Sockets(settings)
         try:
             if cluster.label:
@@ -63,7 +71,7 @@ class Scheduler:
         except zmq.ZMQError as error:
             raise ConfigError(
                 f"worker 0 cannot host its machine's job ({error}). If another job runs here, "
-                "give this one another DMLC_PS_ROOT_PORT"
+                "give this one another DMLC_PS_ROOT_PORT, or start it with bpslaunch"
             ) from None
         return socket
 
@@ -73,14 +81,9 @@ class Scheduler:
             raise ConfigError(f"DMLC_PS_ROOT_URI is {cluster.host!r}, which has no address")
         # Behind NAT, or where the name means loopback, others come by an address that is chosen.
         chosen = addresses.chosen_address(settings)
-        named = cluster.host not in (address, "localhost")
-        if named and addresses.is_loopback(address) and not chosen:
-            log.warning(
-                "DMLC_PS_ROOT_URI means %s here, which other hosts cannot reach. Give it this "
-                "host's address on the network, or set DMLC_INTERFACE or DMLC_NODE_HOST",
-                address,
-            )
         candidates = list(dict.fromkeys([address, chosen[0]] if chosen else [address]))
+        if not chosen and addresses.is_loopback_only_here(cluster.host, address):
+            candidates = [addresses.EVERY]
         socket = self._sockets.listener(data=False, fd=fd)
         for candidate in candidates:
             endpoint = addresses.tcp(candidate, cluster.port)
@@ -111,7 +114,8 @@ class Scheduler:
             ready = self._sockets.wait(next_probe - time.monotonic())
             self._read()
             now = time.monotonic()
-            if self._monitor in ready and zmq.EVENT_DISCONNECTED in sockets.events(self._monitor):
+            seen = sockets.events(self._monitor) if self._monitor in ready else []
+            if zmq.EVENT_DISCONNECTED in seen:
                 next_probe = min(next_probe, now + 0.05)
             if now >= next_probe:
                 # The monitor does not say whose connection ended; a send that fails does.
@@ -122,6 +126,9 @@ class Scheduler:
                 self._deliver(membership.to_all(probe))
             if membership.running:
                 continue
+            if not self._has_refused and sockets.REFUSALS.intersection(seen):
+                self._has_refused = True
+                log.warning("%s", _refused(self._secret_file))
             if now - began > self._timeout:
                 self._deliver(membership.fail(never_joined(membership.missing(), self._timeout)))
             elif self._reminds and now >= next_reminder:
@@ -145,7 +152,11 @@ class Scheduler:
         for peer, *frames in sockets.receive(
             self._socket, 4096 + 4 * len(self._membership.members)
         ):
-            if message := control.decode(frames[0].bytes):
+            try:
+                data = self._assembly.add(peer.bytes, [frame.buffer for frame in frames])
+            except JobError:
+                data = memoryview(control.encode({"type": "garbled"}))  # ends a member's job
+            if data and (message := control.decode(bytes(data))):
                 self._deliver(self._membership.receive(peer.bytes, message))
 
     def _deliver(self, outbox: Outbox) -> None:
@@ -157,6 +168,17 @@ class Scheduler:
             self._read()  # their last words say more than their absence
         for peer in gone:
             self._deliver(self._membership.lose(peer))
+
+
+def _refused(secret_file: str | None) -> str:
+    """It may have been a stranger, so the job goes on waiting."""
+    fix = "set the same BPSCOMPRESS_SECRET"
+    if secret_file:
+        fix = f"copy {secret_file} from {gethostname()} to ~/{FILE_NAME}"
+    return (
+        "the scheduler has turned away a process whose secret is not its own. "
+        f"If that was one of this job's, {fix} on every host"
+    )
 
 
 def never_joined(missing: str, timeout: float) -> str:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import zmq
 
+from .. import _limits
 from .._errors import ConfigError, JobError
 from .._log import log
 from .._settings import Cluster, Settings
 from . import addresses, control, sockets
 from .link import Bytes, Message
 from .member import Member
+from .pieces import Assembly
 from .rate_file import Address, RateFile
 
 # From each worker. TCP holds back the rest, so a server that falls behind does not take in every
@@ -25,13 +27,14 @@ class ZmqServerLink:
         self._sockets = self._member.sockets
         self._ranks: dict[bytes, int] = {}
         self._peers: dict[int, bytes] = {}
+        self._assembly = Assembly[int](_limits.DATA_MESSAGE_BYTES)
         self._rate_file: RateFile | None = None
         self._rate_address: Address | None = None
         self.stopped = False
         self.label = "a server"
         try:
             self._member.locate()
-            start = self._member.join("server", endpoint=self._listen(settings, in_worker))
+            start = self._member.join("server", endpoint=self._listen(settings, cluster, in_worker))
             self._rate_address = Address.here(start["rate_file"])
             sockets.require_descriptors(start["label"], len(start["workers"]))
         except BaseException as error:
@@ -60,11 +63,11 @@ class ZmqServerLink:
             self.stopped = True
         messages = []
         most = len(self.workers) if self._socket in ready else 0
-        for peer, frame, *_ in sockets.receive(self._socket, most, _POLLED_BYTES):
+        for peer, *frames in sockets.receive(self._socket, most, _POLLED_BYTES):
             if (rank := self._ranks.get(peer.bytes)) is None:
-                self._welcome(peer.bytes, frame.bytes)
-            else:
-                messages.append(Message(rank, sockets.kept(frame)))
+                self._welcome(peer.bytes, frames[0])
+            elif (data := self._assembly.add(rank, [*map(sockets.kept, frames)])) is not None:
+                messages.append(Message(rank, data))
         return messages
 
     def wake(self) -> None:
@@ -80,13 +83,16 @@ class ZmqServerLink:
             self._rate_file.close()
         self._sockets.close(flush=False)
 
-    def _listen(self, settings: Settings, in_worker: bool) -> str:
+    def _listen(self, settings: Settings, cluster: Cluster, in_worker: bool) -> str:
         address, why = addresses.chosen_address(settings) or (self._member.address, None)
+        if not why and addresses.is_loopback_only_here(cluster.host, address):
+            # Each worker then comes by the address that it has for the scheduler.
+            address, why = addresses.EVERY, "DMLC_PS_ROOT_URI"
         self._socket = self._sockets.listener(data=True)
         if not in_worker:  # there the GIL may stop it for so long that TCP would give up
             self._socket.setsockopt(zmq.RCVHWM, _WAITING_MESSAGES)
         try:
-            endpoint = self._sockets.bind(self._socket, addresses.tcp(address, "*"))
+            self._door = self._sockets.bind_with_door(self._socket, addresses.tcp(address, "*"))
         except zmq.ZMQError as error:
             raise ConfigError(
                 f"the server cannot listen on {address} ({why or 'the way to the scheduler'}): "
@@ -95,19 +101,20 @@ class ZmqServerLink:
         addresses.warn_if_open(address, settings)
         (log.debug if settings.launcher and addresses.is_loopback(address) else log.info)(
             "the server offers %s, %s",
-            endpoint.removeprefix("tcp://"),
+            self._door.endpoint.removeprefix("tcp://"),
             f"as {why} says" if why else "the address that routes to the scheduler",
         )
-        return endpoint
+        return self._door.endpoint
 
-    def _welcome(self, peer: bytes, data: bytes) -> None:
+    def _welcome(self, peer: bytes, frame: zmq.Frame) -> None:
         """A connection's first message says whose it is. Anything else is ignored."""
-        hello = control.decode(data) or {}
+        hello = control.decode(frame.bytes) or {}
         rank = hello.get("rank")
         if hello.get("job") != self._job or type(rank) is not int or rank in self._peers:
             return
         if 0 <= rank < len(self.workers):
             self._ranks[peer], self._peers[rank] = rank, peer
+            self._door.welcome(frame)
             if rank == 0:
                 self._rate_file = RateFile.find(self._rate_address) if self._rate_address else None
                 log.debug("the rate comes %s", "from lr.s" if self._rate_file else "with each push")

@@ -1,14 +1,12 @@
 """A process's ZeroMQ sockets: their options, their security, and waiting on all of them."""
 
-import functools
-import hashlib
 import math
 import os
 import resource
 import sys
 from contextlib import suppress
 from threading import Lock
-from typing import Any
+from typing import Any, cast
 
 import zmq
 import zmq.utils.garbage  # now, or its exit handler would run before ours, and end large sends
@@ -17,7 +15,8 @@ from zmq.utils import z85
 from .. import _limits
 from .._errors import ConfigError
 from .._settings import Settings
-from . import forks
+from .._settings.secret import stretched
+from . import door, forks, pieces
 from .link import Bytes
 
 Socket = zmq.Socket[bytes]
@@ -27,11 +26,16 @@ _COPY_BELOW = 393216
 _RECEIVE_BUFFER_BYTES = 8192  # ZeroMQ's; a longer message gets one of its own
 _LONGEST_MS = 2**31 - 1
 _FAREWELL_MS = 1000
-_RANDOM = "random-"
-
-
-def new_secret() -> str:
-    return _RANDOM + os.urandom(32).hex()
+_CURVE_BYTES = 64  # more than encryption adds to a frame
+_CONNECTION_EVENTS = (
+    zmq.EVENT_CONNECTED
+    | zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+REFUSALS = frozenset({zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.EVENT_HANDSHAKE_FAILED_AUTH})
 
 
 def allow_descriptors(count: int) -> int:
@@ -52,14 +56,9 @@ def require_descriptors(who: str, count: int) -> None:
         )
 
 
-@functools.cache
 def _key_pairs(secret: str) -> list[tuple[bytes, bytes]]:
     """The public and secret keys of the listening side, then of the connecting side."""
-    # Five passes over 16 MiB is OWASP's cost for passwords. Random bits need no stretching.
-    passes = 1 if secret.startswith(_RANDOM) and len(secret) == len(_RANDOM) + 64 else 5
-    seed = hashlib.scrypt(
-        os.fsencode(secret), salt=b"bpscompress/curve/1", n=2**14, r=8, p=passes, dklen=64
-    )
+    seed = stretched(secret, b"bpscompress/curve/1")
     keys = z85.encode(seed[:32]), z85.encode(seed[32:])
     return [(zmq.curve_public(key), key) for key in keys]
 
@@ -71,10 +70,21 @@ def framed(data: Bytes) -> zmq.Frame:
 
 def send(socket: Socket, data: Bytes | zmq.Frame, peer: bytes | None = None) -> bool:
     """Never blocks, since no queue has a limit. Returns False if the peer is gone."""
+    if len(data) > _limits.CONTROL_PIECE_BYTES:
+        longest = cast(int, socket.getsockopt(zmq.MAXMSGSIZE)) - _CURVE_BYTES
+        if 0 < longest < len(data):
+            whole = data.buffer if isinstance(data, zmq.Frame) else memoryview(data)
+            return all(_send(socket, peer, *frames) for frames in pieces.cut(whole, longest))
+    return _send(socket, peer, data)
+
+
+def _send(socket: Socket, peer: bytes | None, *frames: Bytes | zmq.Frame) -> bool:
     try:
         if peer is not None:
             socket.send(peer, zmq.SNDMORE | zmq.DONTWAIT)
-        socket.send(data, zmq.DONTWAIT, copy=len(data) < _COPY_BELOW)
+        for frame in frames[:-1]:
+            socket.send(frame, zmq.SNDMORE | zmq.DONTWAIT)
+        socket.send(frames[-1], zmq.DONTWAIT, copy=len(frames[-1]) < _COPY_BELOW)
     except zmq.ZMQError as error:
         if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
             raise
@@ -120,6 +130,7 @@ class Sockets:
         self._poller = zmq.Poller()
         self._open: list[Socket] = []
         self._gate: Socket | None = None
+        self._door: door.Door | None = None
         self._alarm, self._bell = os.pipe()
         self._poller.register(self._alarm, zmq.POLLIN)
         self._ringing, self._closed, self._bell_lock = False, False, Lock()
@@ -145,6 +156,12 @@ class Sockets:
         socket.bind(endpoint)
         return self._guarded(socket.getsockopt_string(zmq.LAST_ENDPOINT))
 
+    def bind_with_door(self, socket: Socket, endpoint: str) -> door.Door:
+        """From here on, every `wait` keeps the door."""
+        monitor = self.monitor(socket, door.EVENTS)
+        self._door = door.Door(monitor, self.bind(socket, endpoint))
+        return self._door
+
     def connection(self, endpoint: str, *, data: bool) -> tuple[Socket, Socket]:
         """A watched socket, and the monitor that tells when its connection ends."""
         socket = self.watch(self._socket(zmq.DEALER, data))
@@ -160,15 +177,7 @@ class Sockets:
         socket.connect(self._guarded(endpoint))
         return socket, monitor
 
-    def monitor(self, socket: Socket) -> Socket:
-        wanted = (
-            zmq.EVENT_CONNECTED
-            | zmq.EVENT_DISCONNECTED
-            | zmq.EVENT_HANDSHAKE_SUCCEEDED
-            | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-            | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-            | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-        )
+    def monitor(self, socket: Socket, wanted: int = _CONNECTION_EVENTS) -> Socket:
         address = f"inproc://monitor-{os.urandom(8).hex()}"
         socket.monitor(address, wanted)
         monitor = self._context.socket(zmq.PAIR)
@@ -188,8 +197,11 @@ class Sockets:
             each.close()
 
     def wait(self, seconds: float) -> dict[Any, int]:
-        """Returns the watched sockets that have something to read."""
+        """Returns the watched sockets that have something to read, which may be none."""
+        seconds = self._door.patience(seconds) if self._door else seconds
         ready = dict(self._poller.poll(math.ceil(max(seconds, 0) * 1000)))
+        if self._door:
+            self._door.look(self._door.monitor in ready)
         if self._alarm in ready:
             with self._bell_lock:
                 os.read(self._alarm, 1)
@@ -236,8 +248,8 @@ class Sockets:
         socket = self._keep(self._context.socket(kind))
         socket.setsockopt(zmq.SNDHWM, 0)
         socket.setsockopt(zmq.RCVHWM, 0)
-        longest = _limits.DATA_MESSAGE_BYTES if data else _limits.CONTROL_MESSAGE_BYTES
-        socket.setsockopt(zmq.MAXMSGSIZE, longest)
+        longest = _limits.DATA_PIECE_BYTES if data else _limits.CONTROL_PIECE_BYTES
+        socket.setsockopt(zmq.MAXMSGSIZE, longest + _CURVE_BYTES)
         silence = min(math.ceil(self._settings.peer_timeout * 1000), _LONGEST_MS)
         if data:
             # A heartbeat would queue behind a large payload on a slow link, so TCP watches these.

@@ -11,9 +11,11 @@ from .. import _limits
 from .._errors import JobError
 from .._log import log
 from .._settings import Cluster, Settings
-from . import control, sockets
+from . import addresses, control, sockets
 from .link import WINDOW_BYTES, Bytes, Message
 from .member import Member
+from .origin import Origin
+from .pieces import Assembly
 from .placement import Placement, PlacementRequest
 from .rate_file import Address, RateFile
 
@@ -26,6 +28,7 @@ class ZmqWorkerLink:
         place = self.position = settings.place
         self._member = Member(settings, cluster, watch)
         self._sockets = self._member.sockets
+        self._assembly = Assembly[int](_limits.DATA_MESSAGE_BYTES)
         self._rate_file: RateFile | None = None
         self._rate_address: Address | None = None
         self._rate_readers: frozenset[int] = frozenset()
@@ -40,13 +43,15 @@ class ZmqWorkerLink:
                 local_rank=place.local_rank,
                 local_size=place.local_size,
                 rate_file=self._rate_address,
+                origin=Origin.own() if cluster.by_hand else None,
             )
             self._rate_address = Address.here(start["rate_file"])
             if place.rank == 0:
                 self._create_rate_file()
             self.label = start["label"]
             self.servers: Sequence[str] = [label for label, _ in start["servers"]]
-            endpoints = [endpoint for _, endpoint in start["servers"]]
+            every, there = f"//{addresses.EVERY}:", f"//{self._member.scheduler_address}:"
+            endpoints = [endpoint.replace(every, there) for _, endpoint in start["servers"]]
             if cluster.workers:
                 self.position = replace(place, machine=start["machine"], machines=len(endpoints))
             sockets.require_descriptors(self.label, 4 * len(endpoints))
@@ -83,8 +88,10 @@ class ZmqWorkerLink:
         for message in self._member.read(ready):
             events += [Placement(*fields) for fields in message.get("placements", ())]
         for server, (socket, monitor) in enumerate(self._connections):
-            if socket in ready:
-                events += [Message(server, frames[0].buffer) for frames in sockets.receive(socket)]
+            for frames in sockets.receive(socket) if socket in ready else ():
+                data = self._assembly.add(server, [frame.buffer for frame in frames])
+                if data is not None:
+                    events.append(Message(server, data))
             if monitor in ready and zmq.EVENT_DISCONNECTED in sockets.events(monitor):
                 raise self.fail(
                     f"{self.servers[server]} died, or its link to {self.label} was cut"

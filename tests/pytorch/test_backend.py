@@ -116,7 +116,7 @@ def test_a_rank_that_is_killed_or_frozen_is_named_by_the_others(cluster, number,
     assert_all_fail(ranks[::2], "worker 1 (", f"pid {ranks[1].pid}) died")
 
 
-def test_a_script_may_make_and_destroy_its_own_group_and_the_secret_is_ignored(jobs):
+def test_a_script_may_make_and_destroy_its_own_group(jobs):
     script = """
 import torch, torch.distributed as dist, bpscompress.torch as bps
 dist.init_process_group("gloo")
@@ -131,7 +131,28 @@ print(f"got {bps.synchronize(own)} {theirs} {late} {bps.local_size()} {bps.stats
     done = jobs.call(command, BPSCOMPRESS_SECRET="a phrase of some length", **ON_LOOPBACK)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("got 1.5 3.0 [0, 1] 2 0") == 2
-    assert done.stderr.count("ignores BPSCOMPRESS_SECRET") == 1
+
+
+SPAWNING = """
+import os, numpy as np, torch.distributed as dist, torch.multiprocessing as mp, bpscompress as bps
+
+def work(rank):
+    early = os.environ["EARLY"] == "1"
+    early and bps.init()
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    bps.init()
+    print(f"sum {bps.push_pull(np.ones(1), 'w', False)} of {bps.size()};", flush=True)
+
+mp.start_processes(work, nprocs=2, start_method="fork")
+"""
+
+
+@pytest.mark.parametrize("early", [0, 1])
+def test_workers_that_one_task_of_srun_spawns_train_together_or_stop(jobs, early):
+    task = {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 1, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
+    done = jobs.call([sys.executable, "-c", SPAWNING], EARLY=early, **task, **ON_LOOPBACK)
+    assert (done.returncode, done.stdout.count("sum [2.] of 2;")) == ((1, 0) if early else (0, 2))
+    assert ("Call init() after init_process_group()" in done.stderr) == bool(early)
 
 
 @needs_namespaces

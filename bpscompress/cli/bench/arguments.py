@@ -178,5 +178,5 @@ def _servers(parser: ArgumentParser) -> None:
         help="servers share the workers' hosts; by default there is then one on each",
     )
     parser.add_argument(
-        "--no-secret", action="store_true", help="no encryption, as without BPSCOMPRESS_SECRET"
+        "--no-secret", action="store_true", help="no encryption, as with BPSCOMPRESS_INSECURE=1"
     )

@@ -17,7 +17,7 @@ from typing import Any
 from ..._errors import ConfigError, Error
 from ..._hosting import own_module
 from ..._settings import JOB_FOLDER, MXNET_OVERLAP, WHOLE_JOB, read_settings, usable_cores
-from ...transport.sockets import new_secret
+from ..._settings.secret import new_secret
 from ..processes import Child, Supervisor
 from ..roles import Signalled
 from .network import Host, free_port, network
@@ -27,7 +27,9 @@ Listener = Callable[[Record], None]
 
 _REPORT = "report "
 _PIDS = "_BPSCOMPRESS_BENCH_PIDS"
-_PLACES = ("DMLC_", "BYTEPS_LOCAL_", "BYTEPS_GLOBAL_RANK", "BPSCOMPRESS_SECRET", WHOLE_JOB)
+_PLACES = ("DMLC_", "BYTEPS_LOCAL_", "BYTEPS_GLOBAL_RANK", WHOLE_JOB)
+_SECURITY = ("BPSCOMPRESS_SECRET", "BPSCOMPRESS_INSECURE")
+_LAUNCHERS = ("TORCHELASTIC_", "WORLD_SIZE", "OMPI_", "PMI_", "PALS_", "SLURM_STEP_", "HOROVOD_")
 
 
 def report(**record: Any) -> None:
@@ -59,6 +61,8 @@ class Cluster:
         env = {"BYTEPS_FORCE_DISTRIBUTED": "1", WHOLE_JOB: "bpscompress bench"}
         if self.encrypted:
             env["BPSCOMPRESS_SECRET"] = new_secret()
+        else:
+            env["BPSCOMPRESS_INSECURE"] = "1"
         roles = {role: own_module("bpscompress", role) for role in ("scheduler", "server")}
         self.supervise(self.with_roles(roles | {"worker": command}, env), listener)
 
@@ -151,7 +155,7 @@ def server_count(args: Namespace, workers: int) -> int:
 
 def environment() -> dict[str, str]:
     """Ours, without what would describe another job."""
-    others = (*_PLACES, "TORCHELASTIC_", "OMPI_", "PMI_", "SLURM_STEP_")
+    others = (*_PLACES, *_SECURITY, *_LAUNCHERS)
     return {name: value for name, value in os.environ.items() if not name.startswith(others)}
 
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 import bpscompress as bps
 
 from ..._errors import Error, JobError
-from ..._settings import Settings, read_settings
+from ..._settings import Settings, read_settings, with_secret
 from ...transport import addresses
 from .cluster import Listener, Record
 from .own_system import by_way
@@ -22,7 +22,7 @@ class InJob:
         self._settings = read_settings("worker")
         self._grouped = False
         bps.init()
-        self.encrypted = bool(self._settings.secret) and self._settings.backend == "ps"
+        self.encrypted = bool(with_secret(self._settings).secret)
         self.workers, self.servers = bps.size(), bps.stats().servers
 
     def obstacle(self, peer: str) -> str | None:
