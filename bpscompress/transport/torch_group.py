@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import timedelta
 from socket import gethostname
 from threading import Thread
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,11 +23,14 @@ from .._version import __version__
 from .link import PeerLost
 from .scheduler import REMINDER_SECONDS, never_joined
 
+if TYPE_CHECKING:
+    from .sealing import Seal
+
 _ROLL_CALL_SECONDS = 2.0
 
 
 class Group:
-    """Gloo carries the sizes. The payloads go by NCCL where the default group does.
+    """Gloo carries everything, whatever the script's own group uses. With a secret it is sealed.
 
     No group is registered with PyTorch, so a script may destroy its own before it ends.
     """
@@ -35,6 +38,8 @@ class Group:
     def __init__(self, settings: Settings) -> None:
         self.rank, self.size = settings.place.rank, settings.place.size
         self._timeout = settings.timeout
+        self._sizes_seal: Seal | None = None
+        self._data_seal: Seal | None = None
         try:
             self._join(settings, timedelta(seconds=settings.timeout))
         except RuntimeError as error:
@@ -42,22 +47,35 @@ class Group:
 
     def exchange_sizes(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
         """A row goes to each rank, and one comes from each."""
-        received = np.empty_like(sizes)
-        self._start(self._sizes, torch.from_numpy(received), torch.from_numpy(sizes), [], [])()
-        return received
+        if seal := self._sizes_seal:
+            lengths = [sizes[0].nbytes] * self.size
+            sealed = self._exchange_evenly(seal.wrap(sizes.view(np.uint8).ravel(), lengths))
+            return seal.unwrap(sealed, lengths).view(np.int64).reshape(sizes.shape)
+        return self._exchange_evenly(sizes)
 
     def start_exchange(
         self, data: NDArray[np.uint8], sent: list[int], due: list[int]
     ) -> Callable[[], NDArray[np.uint8]]:
-        """Returns a function that waits for what is due."""
+        """Returns a function that waits for what is due. They must be called in order."""
+        if (seal := self._data_seal) is None:
+            return self._start_unevenly(data, sent, due)
+        finish = self._start_unevenly(seal.wrap(data, sent), seal.grown(sent), seal.grown(due))
+        return lambda: seal.unwrap(finish(), due)
+
+    def close(self) -> None:
+        """Hangs up, which peers who still wait notice at once."""
+        del self._sizes, self._up, self._down
+
+    def _exchange_evenly(self, data: NDArray[Any]) -> NDArray[Any]:
+        received = np.empty_like(data)
+        self._start(self._sizes, torch.from_numpy(received), torch.from_numpy(data), [], [])()
+        return received
+
+    def _start_unevenly(
+        self, data: NDArray[np.uint8], sent: list[int], due: list[int]
+    ) -> Callable[[], NDArray[np.uint8]]:
         received = np.empty(sum(due), np.uint8)
         ours, theirs = torch.from_numpy(data), torch.from_numpy(received)
-        if self._nccl is not None:
-            with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-                on_device = torch.empty_like(theirs, device="cuda")
-                self._start(self._nccl, on_device, ours.cuda(), due, sent)()
-                theirs.copy_(on_device)
-            return lambda: received
         # Gloo's word that it is ready to receive queues behind what it sends, so one connection
         # would carry a cycle first one way and then the other.
         to_lower, to_higher = _halves(ours, sent, self.rank)
@@ -72,31 +90,25 @@ class Group:
 
         return finish
 
-    def close(self) -> None:
-        """Hangs up, which peers who still wait notice at once."""
-        if self._nccl is not None:
-            with suppress(AttributeError, RuntimeError):
-                self._nccl.abort()
-        del self._sizes, self._up, self._down, self._nccl
-
     def _join(self, settings: Settings, timeout: timedelta) -> None:
         if dist.is_initialized():
             store = dist.distributed_c10d._get_default_store()
         else:
             store = next(dist.rendezvous("env://", self.rank, self.size, timeout=timeout))[0]
         self._store = dist.PrefixStore(self._meet(dist.PrefixStore("bpscompress", store)), store)
-        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        if not dist.is_initialized():
+        if not dist.is_initialized():  # for the script, whose DDP may want it
+            has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
                 store=dist.PrefixStore("default", self._store),
                 rank=self.rank,
                 world_size=self.size,
             )
-        gpus = torch.cuda.device_count() if has_nccl and "nccl" in str(dist.get_backend()) else 0
-        own = gethostname(), os.getpid(), __version__, gpus
+        salt = secrets.token_hex(32) if settings.secret else None
+        own = [gethostname(), os.getpid(), __version__, salt]
         self._store.set(f"member/{self.rank}", json.dumps(own))
         members = [json.loads(self._store.get(f"member/{rank}")) for rank in range(self.size)]
+        members[self.rank] = own  # whatever the store says, this rank's keys are new
         self.labels = [f"worker {r} ({m[0]}, pid {m[1]})" for r, m in enumerate(members)]
         for label, (_, _, release, _) in zip(self.labels, members, strict=True):
             if release != members[0][2]:
@@ -109,11 +121,35 @@ class Group:
             dist.ProcessGroupGloo(dist.PrefixStore(way, self._store), *arguments)
             for way in ("sizes", "up", "down")
         )
-        self._nccl = None
-        # NCCL needs a GPU for each rank.
-        if self.size > 1 and all(gpus >= hosts.count(host) for host, _, _, gpus in members):
-            self._stream = torch.cuda.Stream(torch.cuda.current_device() or self.place.local_rank)
-            self._nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", self._store), *arguments)
+        try:
+            self._agree_on_keys(settings.secret, members)
+        except JobError:
+            self.close()  # Gloo's threads would abort a process that is exiting
+            raise
+
+    def _agree_on_keys(self, secret: str | None, members: list[Any]) -> None:
+        """Each member has a random salt if it has a secret. The first rows show whose keys fit."""
+        rows = np.zeros((self.size, 1), np.int64)
+        fix = "Set the same one on all hosts"
+        salted = [salt is not None for *_, salt in members]
+        if any(salted) and not all(salted):
+            self.exchange_sizes(rows)  # so that all have read the store before its host gives up
+            has, lacks = (self.labels[salted.index(each)] for each in (True, False))
+            raise JobError(f"{has} has a BPSCOMPRESS_SECRET, and {lacks} has none. {fix}")
+        if secret:
+            from .sealing import Forged, Seal
+
+            job = json.dumps(members).encode()
+            self._sizes_seal, self._data_seal = (
+                Seal(secret, job, purpose, self.rank, self.labels) for purpose in ("sizes", "data")
+            )
+            try:
+                self.exchange_sizes(rows)
+            except Forged as error:
+                raise JobError(
+                    f"the BPSCOMPRESS_SECRET of {error.sender} is not that of "
+                    f"{self.labels[self.rank]}. {fix}"
+                ) from None
 
     def _meet(self, store: Any) -> str:
         """Agrees on a name for this job, since the store outlasts restarts and holds old keys."""

@@ -1,4 +1,4 @@
-"""PyTorch's tensors on a GPU: the optimizer, DDP's hook, and payloads that travel by NCCL."""
+"""PyTorch's tensors on a GPU: the optimizer and DDP's hook."""
 
 from contextlib import closing
 
@@ -10,7 +10,6 @@ import bpscompress as bps
 import gpu
 from ranks import Ranks, variables_for
 from reference import gradient
-from rounds import SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
 
 pytestmark = gpu.needs_a_device
 
@@ -93,48 +92,10 @@ def sharing():
         yield ranks
 
 
-def send_payloads_by(transport):
-    if transport == "nccl":
-        from bpscompress.transport import torch_group
-
-        host = f"host{bps.rank()}"
-        bps.shutdown()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch_group, "gethostname", lambda: host)
-            bps.init()
-
-
-def through_nccl(work):
-    """What `work` returns, and how often it sent payloads in device tensors."""
-    from bpscompress.transport.torch_group import Group
-
-    start, on_device = Group._start, []
-
-    def counted(self, group, received, *rest):
-        on_device.append(received.is_cuda)
-        return start(self, group, received, *rest)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Group, "_start", counted)
-        return work(), sum(on_device)
-
-
-@gpu.needs_a_real_device
-def test_every_codec_follows_the_arithmetic_over_nccl(sharing):
-    def work():
-        send_payloads_by("nccl")
-        return through_nccl(all_codecs)
-
-    results, sent = zip(*sharing.run(work, **SMALL_PARTITIONS), strict=True)
-    assert_all_codecs_follow_the_arithmetic(results)
-    assert all(sent)
-
-
 @gpu.needs_a_real_device
 @pytest.mark.parametrize("way", ["optimizer", "hook"])
-@pytest.mark.parametrize("transport", ["gloo", "nccl"])
-def test_training_equals_one_process_with_the_whole_batch(sharing, way, transport):
-    """The script uses NCCL too, at every step."""
+def test_training_equals_one_process_with_the_whole_batch(sharing, way):
+    """The script itself uses NCCL, at every step."""
 
     def work():
         import torch
@@ -149,14 +110,11 @@ def test_training_equals_one_process_with_the_whole_batch(sharing, way, transpor
         def reduce():
             torch.distributed.all_reduce(torch.ones(1000, device="cuda"))
 
-        send_payloads_by(transport)
-        weights, sent = through_nccl(lambda: trained(way, nets.LOSSLESS, nets.share, reduce))
-        return weights, trained("alone", None, nets.batch), sent
+        return trained(way, nets.LOSSLESS, nets.share, reduce), trained("alone", None, nets.batch)
 
-    (first, expected, sent), (second, _, _) = sharing.run(work)
+    (first, expected), (second, _) = sharing.run(work)
     assert first.tobytes() == second.tobytes()
     np.testing.assert_allclose(first, expected, atol=1e-5, equal_nan=False)
-    assert bool(sent) == (transport == "nccl")
 
 
 @gpu.needs_a_real_device
