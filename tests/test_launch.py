@@ -257,8 +257,6 @@ def test_one_string_runs_through_the_shell(jobs):
         ([BPSLAUNCH], {"DMLC_ROLE": "server"}, "DMLC_PS_ROOT_URI"),
         ([BPSLAUNCH], {"DMLC_ROLE": "worker"}, "needs a command"),
         ([BPSLAUNCH, "true"], {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": 2}, "DMLC_WORKER_ID"),
-        ([BPSCOMPRESS, "scheduler"], ONE_MACHINE, "BYTEPS_FORCE_DISTRIBUTED=1 for every role"),
-        ([BPSCOMPRESS, "server"], ONE_MACHINE, "BYTEPS_FORCE_DISTRIBUTED=1 for every role"),
         (
             [BPSLAUNCH, "true"],
             ONE_MACHINE | {"BYTEPS_LOCAL_SIZE": 2, "OMPI_COMM_WORLD_SIZE": 2},

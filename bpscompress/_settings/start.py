@@ -64,11 +64,6 @@ def read_start(variables: Variables, role: str, backend: str | None, resizing: b
     cluster: Cluster | None
     if role != "worker":
         place, cluster = Place(), _read_cluster(variables)
-        if cluster.machines == 1 and not variables.flag("BYTEPS_FORCE_DISTRIBUTED"):
-            raise ConfigError(
-                f"with DMLC_NUM_WORKER=1 the workers exchange among themselves, and this {role} "
-                "would wait in vain. Start none, or set BYTEPS_FORCE_DISTRIBUTED=1 for every role"
-            )
     elif backend == "torch":
         place, cluster = _read_torch_place(variables), None
         launcher = "torchrun" if variables.text(TORCHRUN) else "torch.distributed"

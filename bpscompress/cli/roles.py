@@ -4,7 +4,7 @@ import signal
 from types import FrameType
 
 from .. import _limits
-from .._log import start_logging
+from .._log import log, start_logging
 from .._settings import Cluster, Settings, read_settings, with_secret
 from ..compression.partition import choose_kernels
 from ..exchange.server import Server
@@ -32,6 +32,10 @@ def heeded_signals() -> list[signal.Signals]:
 
 def run_scheduler(fd: int | None = None) -> int:
     settings, cluster = _begin("scheduler")
+    if cluster.machines == 1 and not settings.launcher:  # only the workers' variables can tell
+        log.warning(
+            "with DMLC_NUM_WORKER=1, workers use this scheduler only if BYTEPS_FORCE_DISTRIBUTED=1"
+        )
     Scheduler(settings, cluster, fd=fd).run()
     return 0
 

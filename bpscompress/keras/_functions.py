@@ -12,11 +12,13 @@ from ._import import keras
 from .compression import Compression
 
 
-def init(lazy: bool = True, *, backend: str | None = None) -> None:
-    """Joins the job. BytePS's `lazy` makes no difference."""
+def init(
+    lazy: Any = True, *, backend: str | None = None, comm: Any = None, process_sets: Any = None
+) -> None:
+    """Joins the job. BytePS's `lazy` makes no difference. Horovod's `comm` must be all of it."""
     dist = sys.modules.get("torch.distributed") if keras.backend.backend() == "torch" else None
     had_group = dist and dist.is_initialized()
-    interface.init(lazy, backend=backend)
+    interface.init(lazy, backend=backend, comm=comm, process_sets=process_sets)
     # With a default group, Keras makes collective calls of its own, even to predict.
     if dist and dist.is_initialized() and not had_group:
         dist.destroy_process_group()

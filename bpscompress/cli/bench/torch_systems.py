@@ -122,26 +122,22 @@ class FrontEnd(_Backward):
     def __init__(self, forms: dict[str, Form], settings: str, way: str) -> None:
         bps.init()
         super().__init__(forms, (bps.rank(), bps.size()))
-        self._optimizer = None
+        # Momentum in front of the codec needs an optimizer that has one.
+        momentum = parse_spec("", settings).mu or 0
+        self._optimizer = torch.optim.SGD(self._model.parameters(), 0.1, momentum)
         if way == "hook":
             self._model = bps.parallel.DistributedDataParallel(
-                self._model, compression_params=settings, **_AT_ITS_BEST
+                self._model, compression_params=settings, optimizer=self._optimizer, **_AT_ITS_BEST
             )
         else:
-            # Momentum in front of the codec needs an optimizer that has one.
-            momentum = parse_spec("", settings).mu or 0
-            self._optimizer = bps.DistributedOptimizer(
-                torch.optim.SGD(self._model.parameters(), 0.1, momentum),
-                compression_params=settings,
-            )
+            self._optimizer = bps.DistributedOptimizer(self._optimizer, compression_params=settings)
 
     def barrier(self) -> None:
         bps.barrier()
 
     def average(self, name: str) -> Array:
         result = super().average(name)
-        if self._optimizer is not None:
-            self._optimizer.step()  # outside the timing, as DDP has none
+        self._optimizer.step()  # outside the timing, as DDP has none
         return result
 
     def sent_bytes(self) -> int:
