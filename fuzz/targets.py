@@ -149,6 +149,32 @@ def data_messages(rng: Random) -> None:
             aggregator.longest_wait(1.0)
 
 
+def other_entries(rng: Random) -> None:
+    """Those that withdraw a push, forget a name, and look for workers that block each other."""
+    signature, kernels = some_signature(rng), rng.choice(KERNELS.available())
+    waits, counts = [["w", 1, calls.SUM]], [rng.randrange(3)]
+    for _ in range(DAMAGES):
+        script = [
+            (0, wire.DEFINE, signature.encoded),
+            (0, wire.PUSH, some_payload(rng, signature, kernels)),
+            *((rank, wire.BLOCKED, waits) for rank in range(2)),
+            *((rank, wire.COUNTS, counts) for rank in range(2)),
+            (0, wire.WITHDRAW, b""),
+            (0, wire.FORGET, b""),
+        ]
+        aggregator = Aggregator(["a", "b"], kernels, lambda *_: None)
+        victim = rng.randrange(2, len(script))
+        with judged():
+            for number, (rank, kind, body) in enumerate(script):
+                is_odd = number == victim and rng.random() < 0.5
+                if isinstance(body, list):
+                    body = json.dumps(with_odd_value(rng, body) if is_odd else body).encode()
+                entry = wire.header(kind, len(body), flags=rng.choice([0, wire.OPTIONAL])) + body
+                entry = damaged(rng, entry) if number == victim and not is_odd else entry
+                aggregator.receive(rank, exactly(entry), 0.0)
+            aggregator.leave(1)
+
+
 def control_messages(rng: Random) -> None:
     cluster = rng.choice([Cluster("h", 1, 1, 1), Cluster("h", 1, 0, 0, 1)])
     applicant = {"release": bps.__version__, "host": "h", "pid": 1, "rank": 0, "local_rank": 0}
@@ -206,7 +232,7 @@ def main(progress: str, seed: int, first: int, cases: int) -> None:
         overrun()
         return
     note = os.open(progress, os.O_WRONLY | os.O_CREAT)  # a sanitizer's report ends the process
-    for target in (payloads, data_messages, control_messages, checkpoints):
+    for target in (payloads, data_messages, other_entries, control_messages, checkpoints):
         outcomes.clear()
         for case in range(first, first + cases):
             os.pwrite(note, f"{case:<20}".encode(), 0)

@@ -307,3 +307,15 @@ def test_a_checkpoint_of_format_1_opens_whole(jobs):
             for step in range(4)
         ]
         assert_array_equal(got, expected[2:])
+
+
+def test_a_tilde_stands_for_the_home_folder(alone, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    bps.declare("w", **TOPK)
+    push(0)
+    bps.save_state("~/a")
+    expected = push(1)
+    assert [*tmp_path.rglob(FILE)] == [tmp_path / "home/a" / FILE]
+    bps.load_state("~/a")
+    assert_array_equal(push(1), expected)

@@ -268,3 +268,18 @@ def test_a_forked_child_cannot_exchange_and_does_not_end_the_job(jobs):
         return bps.allgather_object(status)
 
     assert jobs.run(work) == [[40, 41]] * 2
+
+
+def test_a_name_that_was_used_once_long_ago_keeps_its_statistics_and_may_come_again(jobs):
+    def work():
+        # In another order on each worker, so that they retire different names.
+        names = [f"once {i}" for i in range(1200)][:: -1 if bps.rank() else 1]
+        assert bps.allgather_object(bps.rank(), "object") == [0, 1]
+        for repeat in range(1, 3):
+            handles = [bps.push_pull_async(np.ones(repeat), name, False) for name in names]
+            assert all(handle.wait().tolist() == [2] * repeat for handle in handles)
+            tensors = bps.stats().tensors
+            assert [tensors[name].raw_bytes for name in names] == [[8, 24][repeat - 1]] * 1200
+        assert bps.allgather_object(bps.rank(), "object") == [0, 1]
+
+    jobs.run(work, 2, 2)

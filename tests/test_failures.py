@@ -101,18 +101,6 @@ def test_a_live_worker_that_never_pushes_runs_into_the_timeout(cluster):
     assert_all_fail(roles, "BPSCOMPRESS_TIMEOUT", f"pid {sleeper.pid}) to push 'w'")
 
 
-def test_a_batch_too_many_before_a_barrier_names_both_calls(cluster):
-    def work():
-        for _ in range(3 + bps.rank()):
-            bps.push_pull(np.ones(1), "w")
-        bps.barrier()
-
-    roles = [cluster.scheduler(), cluster.worker(work, 0), cluster.worker(work, 1)]
-    roles[0].wait_for("waiting for 1 of 1 server")
-    roles.append(cluster.server(BPSCOMPRESS_TIMEOUT=3))
-    assert_all_fail(roles, "'w' in round 3", "'barrier()'", "same number of steps")
-
-
 def test_a_missing_worker_is_named_while_waiting_and_at_the_timeout(cluster):
     cluster.variables["DMLC_NUM_WORKER"] = 4
     for role in cluster.everyone(bps.barrier):

@@ -19,5 +19,5 @@ def test_damaged_input_is_accepted_or_refused_under_the_sanitizers():
     done = fuzz("--cases", "600")
     assert done.returncode == 0, done.stderr
     counts = [int(count) for count in re.findall(r"\d+", done.stdout)]
-    assert len(counts) == 8
+    assert len(counts) == 10
     assert min(counts) > 50

@@ -122,6 +122,33 @@ class Partition:
         )
         state.advance(lr, finite)
 
+    def state_before(
+        self, x: Array, payload: memoryview, lr: float | None, scale: float, old_rate: float | None
+    ) -> State:
+        """Works the last `encode` backwards from its input and its output, to within rounding.
+        After an input that was not finite, there is nothing left to work from."""
+        state, mu = self.state, self._spec.mu
+        before = State(state.round - 1, old_rate)
+        sent = np.empty(self.size, np.float32)
+        if not self.decode(payload, sent):
+            return before
+        fresh = x.astype(np.float32) * np.float32(scale)
+        if mu and state.momentum is not None:
+            momentum = on_host(state.momentum)
+            before.momentum = (momentum - fresh) / np.float32(mu)
+            fresh += np.float32(mu) * momentum
+        before.residual = residual = state.settled_residual()
+        if residual is not None and self._feeds_back(lr):
+            ratio = np.float32(_ratio(old_rate, lr))
+            before.residual = (residual + sent - fresh) / ratio if ratio else None
+        return before
+
+    def load(self, state: State) -> None:
+        """Takes a copy, into the memory that it has or would get."""
+        if state.residual is not None and self.state.residual is None:
+            self.state.residual = self._here(None)
+        self.state.become(state)
+
     @property
     def has_cuda_kernel(self) -> bool:
         return self._type in CUDA_TYPES and not isinstance(self._kernel, UserKernel)
@@ -147,7 +174,7 @@ class Partition:
             scale,
             self._spec.mu or 0.0,
             momentum,
-            self._ratio(lr),
+            _ratio(state.rate, lr),
             residual,
             state.owed,
             self._sender,
@@ -187,9 +214,6 @@ class Partition:
         # A round at a rate of 0 moves no weight, so what it took from the residual would be lost.
         return self._spec.ef and lr != 0
 
-    def _ratio(self, lr: float | None) -> float:
-        return min(self.state.rate / lr, _LARGEST_RATIO) if self.state.rate and lr else 1.0
-
     def _feedback(self, lr: float | None) -> tuple[float, Array | None]:
         """The ratio, and the residual on the host."""
         if not self._feeds_back(lr):
@@ -197,7 +221,7 @@ class Partition:
         residual = self.state.residual
         if not isinstance(residual, np.ndarray):
             residual = self.state.residual = self._here(residual)
-        return self._ratio(lr), residual
+        return _ratio(self.state.rate, lr), residual
 
     def _here(self, floats: Array | Memory | None) -> Array:
         if floats is not None:
@@ -242,6 +266,10 @@ class Partition:
 
     def _refusal(self, problem: ValueError) -> PayloadError:
         return PayloadError(f"{self._name or 'Compressor'}: cannot decode the payload: {problem}")
+
+
+def _ratio(old_rate: float | None, lr: float | None) -> float:
+    return min(old_rate / lr, _LARGEST_RATIO) if old_rate and lr else 1.0
 
 
 def _values_of(layout: Layout) -> str:

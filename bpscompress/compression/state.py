@@ -8,9 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..device.driver import Memory
+from . import _kernels
 
 Floats = NDArray[Any] | Memory
 Result = TypeVar("Result")
+
+
+@dataclass(slots=True)
+class Trial:
+    """Stands for one tentative round of a name."""
+
+    kept: bool = False
 
 
 @dataclass(slots=True)
@@ -27,7 +35,26 @@ class State:
     residual: Floats | None = None
     owed: int = 0  # the bits of Input::owed in kernels.h
     before: "State | None" = None  # the last round, if that was tentative
-    trial: object = None  # in such a copy, the tentative rounds that it was made for
+    trial: Trial | None = None  # in such a copy, that round
+
+    @property
+    def on_trial(self) -> bool:
+        """Whether the last round was tentative, and has not been kept. Servers are not told."""
+        return bool(self.before and self.before.is_fallback)
+
+    @property
+    def is_fallback(self) -> bool:
+        """Whether this is the copy from before such a round."""
+        return bool(self.trial and not self.trial.kept)
+
+    @property
+    def kept(self) -> "State":
+        return self.before if self.before and self.on_trial else self
+
+    def become(self, other: "State") -> None:
+        """Takes its values into the arrays that are here, so that memory is not needed twice."""
+        self.before = None
+        self._copy(other)
 
     def restart(self) -> None:
         # Freeing a device's memory would wait for all that runs on it.
@@ -37,10 +64,11 @@ class State:
         )
         self.owed = 0
 
-    def open_round(self, takes_back: bool, trial: object = None) -> None:
+    def open_round(self, takes_back: bool, trial: Trial | None = None) -> None:
         """Takes the last round back if asked to. With a `trial`, the coming round is tentative."""
         if takes_back and self.before:
             self._copy(self.before)
+            self.before.trial = trial or self.before.trial
         elif trial:
             spare, self.before = self.before or State(), None
             spare._copy(self)
@@ -53,6 +81,18 @@ class State:
         self.rate = lr or self.rate
         if not finite:
             self.restart()
+
+    def settled_residual(self) -> NDArray[Any] | None:
+        """The true one, which onebit's kernel works out only as the next round reads it."""
+        if self.residual is None:
+            return None
+        x, owed = on_host(self.residual), np.array([self.owed], np.uint32).view(np.float32)
+
+        def settle() -> NDArray[Any]:
+            steps = np.where(x < 0, -owed, owed)
+            return np.subtract(x, steps, out=steps)
+
+        return _kernels.in_standard_mode(settle) if self.owed else x
 
     def read_kept(
         self, is_wanted: Callable[["State"], bool], read: Callable[["State"], Result]

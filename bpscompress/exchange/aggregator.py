@@ -1,9 +1,7 @@
 """A server's logic, without I/O: pushes in, results out."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 from .. import _limits
 from .._errors import ConfigError, JobError
@@ -13,98 +11,10 @@ from ..compression.partition import Partition
 from ..compression.spec import PLAIN
 from ..compression.state import State
 from ..transport.link import Bytes
-from . import records, reductions, wire
-from .signature import COLLECT, DEAL, LOAD, SAVE, SUM, WITH_LAYOUT, Signature
-
-
-@dataclass(slots=True)
-class Round:
-    """One partition's pushes in one turn."""
-
-    tensor: int
-    index: int
-    turn: int
-    signature: Signature
-    opened: float
-    payloads: dict[int, memoryview] = field(default_factory=dict)  # by rank
-    rate: float | None = None
-    flags: int = 0  # those that any push has
-    partition: Partition | None = None  # for a call with a layout, once all have pushed
-    traced: dict[int, float] = field(default_factory=dict)  # by rank: when its push came
-    closed: float = 0.0
-    summed: tuple[float, float] = 0.0, 0.0  # from when to when
-    cost: int = 0  # the bytes that its sum spans
-
-    def header(self, length: int, flags: int = 0) -> bytes:
-        return wire.header(wire.RESULT, length, self.tensor, self.index, self.turn, flags)
-
-    def times(self, rank: int) -> bytes:
-        """The entry that tells a worker who traces this round what took how long here."""
-        body = wire.MOMENTS.pack(self.traced[rank], self.closed, *self.summed)
-        return wire.header(wire.TIMES, len(body), self.tensor, self.index, self.turn) + body
-
-    def reduce(self) -> memoryview:
-        """The result's entry. Any thread may run this: no other round touches the partition."""
-        payloads = [self.payloads.pop(rank) for rank in range(len(self.payloads))]
-        if self.partition is None:
-            return self._joined(payloads)
-        state, takes_back = self.partition.state, bool(self.flags & wire.TAKES_BACK)
-        if self.signature.call == SAVE:
-            return self._joined(records.pack((takes_back and state.before) or state, self._record))
-        if self.signature.call == LOAD:
-            self.partition.state = records.unpack(bytearray(payloads[0]), self._record)
-            return self._joined([])
-        entry = wire.allocate(wire.HEADER_BYTES + self.partition.payload_size)
-        body = entry[wire.HEADER_BYTES :]
-        began = time.monotonic()
-        state.open_round(takes_back, self.flags & wire.TENTATIVE)
-        flags = reductions.add_up(self.signature, self.partition, payloads, self.rate, body)
-        self.summed = began, time.monotonic()
-        entry[: wire.HEADER_BYTES] = self.header(len(body), flags)
-        return entry
-
-    def share(self, entry: memoryview, rank: int, workers: int) -> Bytes:
-        """What one worker gets of the result's entry."""
-        call = self.signature.call
-        if rank == self.signature.root or (rank > 0 and call in (COLLECT, SAVE)):
-            return self.header(0)
-        if call == DEAL:
-            length = (len(entry) - wire.HEADER_BYTES) // max(workers - 1, 1)
-            return self._joined([entry[wire.HEADER_BYTES + (rank - 1) * length :][:length]])
-        return entry
-
-    def restore(self, by_rank: dict[int, bytearray]) -> None:
-        """Goes on from the workers' saved states. Only the worker that summed this partition has
-        its residual. Without that, the one here stays if it is of the same round."""
-        assert self.partition is not None
-        record = max((by_rank[rank] for rank in sorted(by_rank)), key=len)
-        form = self._record
-        form = form if len(record) == form.size else form._replace(residual=False)
-        if len(record) != form.size:
-            raise ValueError(f"the saved state for {self} has the wrong length")
-        saved, own = records.unpack(record, form), self.partition.state
-        if not 0 <= (saved.rate or 0) < math.inf:
-            raise ValueError(f"the saved rate for {self} is past the limits")
-        same = (each for each in (own.before, own) if each and each.round == saved.round)
-        self.partition.state = saved if form.residual else next(same, saved)
-
-    def due(self, rank: int) -> int:
-        """The length that a push must have, for a call with a layout."""
-        assert self.partition is not None
-        if self.signature.call == SUM:
-            return self.partition.payload_size
-        return self._record.size if self.signature.call == LOAD and rank == 0 else 0
-
-    @property
-    def _record(self) -> records.Form:
-        assert self.partition is not None
-        return records.Form.of(self.signature.layout.spec, self.partition.size, on_server=True)
-
-    def _joined(self, parts: Sequence[Bytes]) -> memoryview:
-        return memoryview(b"".join([self.header(sum(map(len, parts))), *parts]))
-
-    def __str__(self) -> str:
-        return f"{self.signature.name!r} in round {self.turn}"
+from . import wire
+from .rounds import Round
+from .signature import LOAD, WITH_LAYOUT, Signature
+from .stalls import Inquiry
 
 
 class Aggregator:
@@ -121,6 +31,8 @@ class Aggregator:
         self._turns: dict[tuple[int, int], int] = {}  # of the last round that ended
         self._restores: dict[tuple[int, int], dict[int, bytearray]] = {}  # by rank, until a round
         self._left: set[int] = set()
+        self._inquiry = Inquiry(workers)
+        self.replies: list[tuple[int, Bytes]] = []  # other than results, for the server to send
 
     @property
     def idle(self) -> bool:
@@ -131,11 +43,8 @@ class Aggregator:
         complete = []
         try:
             for entry in wire.entries(message):
-                if entry.kind == wire.DEFINE:
-                    self._define(rank, entry)
-                elif entry.kind == wire.RESTORE:
-                    key = entry.tensor, entry.partition
-                    self._restores.setdefault(key, {})[rank] = bytearray(entry.body)
+                if entry.kind != wire.PUSH:
+                    self._hear(rank, entry)
                 elif finished := self._push(rank, entry, now):
                     complete.append(finished)
         except ValueError as error:
@@ -150,7 +59,7 @@ class Aggregator:
 
     def leave(self, rank: int) -> None:
         self._left.add(rank)
-        for waiting in self._open.values():
+        for waiting in list(self._open.values()):
             self._check_can_end(waiting)
 
     def longest_wait(self, now: float) -> tuple[float, str, int]:
@@ -168,6 +77,46 @@ class Aggregator:
             return now - waiting.opened, text, min(waiting.payloads)
         return 0.0, "", 0
 
+    def _hear(self, rank: int, entry: wire.Entry) -> None:
+        match entry.kind:
+            case wire.DEFINE:
+                self._define(rank, entry)
+            case wire.RESTORE:
+                key = entry.tensor, entry.partition
+                self._restores.setdefault(key, {})[rank] = bytearray(entry.body)
+            case wire.WITHDRAW:
+                self._withdraw(rank, entry)
+            case wire.FORGET:
+                self._forget(rank, entry.tensor, min(entry.partition, _limits.PARTITIONS))
+            case wire.BLOCKED:
+                if (question := self._inquiry.report(rank, entry.body)) and not self._left:
+                    self.replies += [(each, question) for each in range(len(self._workers))]
+            case wire.COUNTS:
+                self._inquiry.answer(rank, entry.body)
+            case _:
+                raise ValueError("no such entry goes to a server")
+
+    def _withdraw(self, rank: int, entry: wire.Entry) -> None:
+        key = entry.tensor, entry.partition
+        current = self._open.get(key)
+        if current is None or current.turn != entry.turn or rank not in current.payloads:
+            raise ValueError("there is no such push to withdraw")
+        payload = current.payloads.pop(rank)
+        if not current.payloads:
+            del self._open[key]
+            self._restores.pop(key, None)
+        body = payload if entry.flags & wire.SEND_BACK else b""
+        self.replies.append((rank, wire.header(wire.RETURNED, len(body), *key, entry.turn) + body))
+
+    def _forget(self, rank: int, tensor: int, partitions: int) -> None:
+        """Drops what can be made again from the next signature, which that worker will send."""
+        self._signatures[rank].pop(tensor, None)
+        self._newest.pop(tensor, None)
+        for key in ((tensor, index) for index in range(partitions)):
+            self._turns.pop(key, None)
+            if key in self._partitions and self._partitions[key][0].layout.spec == PLAIN:
+                del self._partitions[key]
+
     def _define(self, rank: int, entry: wire.Entry) -> None:
         if len(entry.body) > _limits.SIGNATURE_BYTES or entry.tensor >= _limits.NAMES:
             raise ValueError("a signature is past the limits")
@@ -180,7 +129,7 @@ class Aggregator:
     def _push(self, rank: int, entry: wire.Entry, now: float) -> Round | None:
         who = self._workers[rank]
         signature = self._signatures[rank].get(entry.tensor)
-        if entry.kind != wire.PUSH or signature is None or rank in self._left:
+        if signature is None or rank in self._left:
             raise ValueError("no push was due")
         if entry.partition >= _limits.PARTITIONS or not 0 <= entry.rate < math.inf:
             raise ValueError("a partition or a rate is past the limits")
@@ -198,6 +147,7 @@ class Aggregator:
 
         current.payloads[rank] = entry.body
         current.flags |= entry.flags
+        current.needed = current.needed or not entry.flags & wire.OPTIONAL
         if entry.flags & wire.TRACED:
             current.traced[rank] = now
         if rank == 0 and entry.flags & (wire.RATE_HERE | wire.RATE_IN_FILE):
@@ -249,11 +199,14 @@ class Aggregator:
         return partition
 
     def _check_can_end(self, waiting: Round) -> None:
-        for rank in self._left:
-            if rank not in waiting.payloads:
-                raise JobError(
-                    left_early(self._workers[rank], waiting.signature.name, waiting.turn)
-                )
+        gone = next((rank for rank in self._left if rank not in waiting.payloads), None)
+        if gone is None:
+            return
+        if waiting.needed:
+            raise JobError(left_early(self._workers[gone], waiting.signature.name, waiting.turn))
+        del self._open[waiting.tensor, waiting.index]
+        word = wire.header(wire.IN_VAIN, 0, waiting.tensor, waiting.index, waiting.turn)
+        self.replies += [(rank, word) for rank in waiting.payloads]
 
 
 def left_early(worker: str, name: str, turn: int) -> str:

@@ -1,7 +1,7 @@
 """What a worker knows about each name: its declared spec, and its partitions with their state."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,14 @@ import numpy as np
 
 from .. import _limits
 from .._errors import ConfigError
-from .._log import counted, listed, log
+from .._log import listed, log
 from .._settings import Settings
 from ..compression.partition import Layout, Partition, choose_kernels
 from ..compression.spec import PLAIN, Spec, warn
-from ..compression.state import State
+from ..compression.state import State, Trial
 from ..transport.link import Bytes
 from . import records
-from .operations import History
+from .operations import Sum
 from .records import Held
 from .signature import SUM, Signature
 
@@ -41,7 +41,7 @@ class Catalog:
         self._loaded: dict[str, tuple[Held, list[State]]] = {}  # until their first exchange
         self._checkpointed: set[str] = set()  # by `load_state`, with no exchange since
         self._restores: dict[str, dict[int, Bytes]] = {}  # for the servers, from `adopt`
-        self._trials: dict[str, object] = {}  # whose last round is tentative
+        self._trials: dict[str, Trial] = {}  # for those whose latest call is tentative
         self._to_report = 0  # how many were loaded, on rank 0, until the log has named the rest
         self._from_zero: str | None = None  # why a name without state may be a surprise
 
@@ -77,7 +77,8 @@ class Catalog:
         if size:
             self._sizes[name] = size
 
-    def plan(self, name: str, form: Form, average: bool) -> Plan:
+    def plan(self, name: str, form: Form, average: bool, is_new: bool = False) -> Plan:
+        """A name that `is_new` to the job may never come again, so its plan is not kept."""
         old = self._plans.get(name)
         if old and old.made_for == (form, average):
             return old
@@ -117,25 +118,26 @@ class Catalog:
         elif self._from_zero and (layout.spec.ef or layout.spec.mu is not None):
             log.warning("%r starts with no residual or momentum: %s", name, self._from_zero)
             self._from_zero = None
-        plan = self._plans[name] = Plan((form, average), signature, partitions)
+        plan = Plan((form, average), signature, partitions)
+        if not is_new or name in self._specs or name in self._loaded:
+            self._plans[name] = plan
+            self._loaded.pop(name, None)  # only now, so that an interrupt cannot lose it
         return plan
 
-    def history(self, name: str) -> History:
-        """For a call that only reads the name's state, as it is without any tentative round."""
-        return History(name in self._trials, None, self._restores.get(name))
-
-    def next_round(self, name: str, tentative: bool) -> History:
+    def next_round(self, operation: Sum, tentative: bool) -> None:
         """For a name that has state."""
+        name = operation.signature.name
         self._checkpointed.discard(name)
-        earlier = self._trials.pop(name, None)
-        trial = self._trials.setdefault(name, earlier or object()) if tentative else None
-        return History(earlier is not None, trial, self._restores.pop(name, None))
-
-    def trial(self, name: str) -> object:
-        return self._trials.get(name)
+        self._trials[name] = trial = Trial()
+        operation.build_on_state(trial if tentative else None, self._restores)
 
     def keep(self, name: str) -> None:
-        self._trials.pop(name, None)
+        if trial := self._trials.get(name):
+            trial.kept = True
+
+    def unsent(self, name: str) -> dict[int, Bytes] | None:
+        """The records that the servers are to go on from, by partition."""
+        return self._restores.get(name)
 
     def state_of(self, name: str) -> tuple[Held, list[State]] | None:
         plan = self._plans.get(name)
@@ -144,13 +146,8 @@ class Catalog:
         return self._loaded.get(name)
 
     def states(self) -> list[tuple[Held, list[State]]]:
-        """All that is remembered between rounds, by name, and without any tentative round. No
-        round may be under way."""
-        found = filter(None, map(self.state_of, sorted({*self._loaded, *self._plans})))
-        return [
-            (held, [(held.layout.name in self._trials and s.before) or s for s in states])
-            for held, states in found
-        ]
+        """All that is remembered between rounds, by name."""
+        return [*filter(None, map(self.state_of, sorted({*self._loaded, *self._plans})))]
 
     def is_checkpointed(self, name: str) -> bool:
         return name in self._checkpointed
@@ -163,10 +160,10 @@ class Catalog:
         """Replaces one name's state with what one worker saved, under whatever settings. The
         servers follow at the next call."""
         name = held.layout.name
-        self._trials.pop(name, None)
         self._restores[name], self._loaded[name] = for_servers, (held, states)
         if plan := self._plans.get(name):
             self._install(plan.partitions, plan.signature.layout, held, states)
+            del self._loaded[name]
 
     def report_unclaimed(self) -> None:
         """Once some loaded names are in use, those that are not may be a sign of a mix-up."""
@@ -189,21 +186,32 @@ class Catalog:
         step = self._settings.partition_bytes
         return held.difference(Layout(saved.name, spec, saved.dtype, size, step))
 
-    def restore(self, states: list[tuple[Held, list[State]]], folder: str) -> None:
-        """Replaces all state. Each must have passed `difference`."""
-        self._loaded = {held.layout.name: (held, each) for held, each in states}
-        self._checkpointed, self._restores, self._trials = set(self._loaded), {}, {}
+    def restore(
+        self, tensors: Iterable[tuple[Held, Iterable[State]]], folder: str, in_line: Container[str]
+    ) -> None:
+        """Replaces all state, a partition at a time. Each tensor must have passed `difference`.
+        `in_line` has the names whose calls will go on from the new state."""
+        self._loaded, self._checkpointed = {}, set()
+        self._restores.clear()
+        for held, states in tensors:
+            name = held.layout.name
+            self._checkpointed.add(name)
+            if plan := self._plans.get(name):
+                partitions = self.plan(name, plan.made_for[0], held.average).partitions
+                for partition, state in zip(partitions, states, strict=True):
+                    partition.load(state)
+            else:
+                self._loaded[name] = held, list(states)
+        for name, plan in list(self._plans.items()):
+            if name not in self._checkpointed and plan.signature.layout.spec != PLAIN:
+                for partition in plan.partitions:
+                    partition.load(State())
+                if name not in in_line:
+                    del self._plans[name]
         self._from_zero = None
         if self._settings.place.rank == 0:
-            self._to_report = len(states)
+            self._to_report = len(self._checkpointed)
             self._from_zero = f"the checkpoint in {folder} does not have that name"
-        for name, plan in list(self._plans.items()):
-            if name in self._loaded:
-                held, each = self._loaded[name]
-                partitions = self.plan(name, plan.made_for[0], held.average).partitions
-                self._install(partitions, plan.signature.layout, held, each)
-            elif plan.signature.layout.spec != PLAIN:
-                del self._plans[name]
 
     def resume(self, settings: Settings) -> None:
         """Keeps the declarations alone, since the servers' share of the state has gone."""
@@ -213,36 +221,12 @@ class Catalog:
         self._plans, self._loaded = {}, {}
         self._checkpointed, self._restores, self._trials = set(), {}, {}
 
-    def describe(self, forms: Mapping[str, Form | None]) -> str:
-        """Says how these tensors travel. A form of None is not known yet."""
-        threshold = self._settings.min_compress_bytes
-        groups: dict[Spec, list[str]] = {}
-        exempt, sizes_unknown = 0, False
-        for name, form in forms.items():
-            spec = self.foreseen(name, form)
-            sizes_unknown |= form is None and spec.compressor != "none" and threshold > 0
-            if spec.lossy:
-                groups.setdefault(spec, []).append(name)
-            else:
-                exempt += 1
-        small = f"under {threshold:,} bytes (BYTEPS_MIN_COMPRESS_BYTES)"
-        if not groups:
-            asked = any(self.spec(name).compressor != "none" for name in forms)
-            return "nothing is compressed" + (f": every float tensor is {small}" if asked else "")
-        parts = [f"{spec} on {listed(names, 3)}" for spec, names in groups.items()]
-        if exempt:
-            parts.append(f"{counted(exempt, 'tensor')} uncompressed")
-        if sizes_unknown:
-            parts.append(f"no codec {small}")
-        return "; ".join(parts)
-
     def _install(
         self, partitions: list[Partition], layout: Layout, held: Held, states: list[State]
     ) -> None:
         name, states = layout.name, records.refitted(held, states, layout)
         for partition, state in zip(partitions, states, strict=True):
             partition.state = state
-        del self._loaded[name]
         if held.difference(layout):  # the servers' records do not fit
             counter = records.counters(states[0])
             self._restores[name] = dict.fromkeys(range(layout.count), counter)

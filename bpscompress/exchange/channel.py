@@ -1,5 +1,6 @@
 """A name's line of calls on one worker. They run one at a time, in the order they were made."""
 
+import struct
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -9,12 +10,17 @@ from .signature import Signature
 from .stats import Tally
 from .timeline import Marks
 
+# So many of the names that have been used just once stay ready for a second call.
+_READY_NAMES = 512
+_RETIRED = struct.Struct("<4Q")  # what is left of the others: the turn and the tally
+
 
 @dataclass(eq=False, slots=True)
 class Channel:
     name: str
     line: deque[Operation] = field(default_factory=deque)
     counts: Tally | None = None  # from its first call that is counted
+    made: int = 0  # its calls so far, with those in line
     tensor: int = 0
     servers: list[int] = field(default_factory=list)  # for each partition
     defined: dict[int, Signature] = field(default_factory=dict)  # what each server was last told
@@ -40,7 +46,75 @@ class Channel:
             flags, rate = wire.RATE_HERE, self.rate
         if self.marks:
             flags |= wire.TRACED
-        flags |= self.current.history.flags
+        flags |= self.current.flags
         wire.HEADER.pack_into(
             message, offset, wire.PUSH, flags, self.tensor, index, self.turn, length, rate
         )
+
+
+class Channels:
+    """Only the pipeline's thread changes them."""
+
+    def __init__(self) -> None:
+        self.by_tensor: dict[int, Channel] = {}
+        self.busy: set[Channel] = set()
+        self.total = 0  # of calls that have joined a line
+        self._by_name: dict[str, Channel | bytes] = {}
+        self._used_once: deque[Channel] = deque()
+
+    def find(self, name: str) -> Channel | None:
+        found = self._by_name.get(name)
+        return found if isinstance(found, Channel) else None
+
+    def made(self, name: str) -> int:
+        found = self._by_name.get(name)
+        return found.made if isinstance(found, Channel) else int(found is not None)
+
+    def tallies(self) -> dict[str, Tally]:
+        found = (
+            (name, each.counts if isinstance(each, Channel) else _revived(name, each).counts)
+            for name, each in self._by_name.copy().items()
+        )
+        return {name: counts for name, counts in found if counts}
+
+    def append(self, operation: Operation, now: float) -> Channel:
+        name = operation.signature.name
+        if not isinstance(channel := self._by_name.get(name), Channel):
+            channel = self._by_name[name] = _revived(name, channel) if channel else Channel(name)
+        if not channel.line:
+            channel.since = now
+        if operation.counted and channel.counts is None:
+            channel.counts = Tally()
+        channel.line.append(operation)
+        channel.made += 1
+        self.total += 1
+        self.busy.add(channel)
+        return channel
+
+    def clear(self, channel: Channel) -> list[Operation]:
+        """Takes its calls out of line, as if they had not been made."""
+        taken = list(channel.line)
+        channel.line.clear()
+        channel.made -= len(taken)
+        channel.results_due = channel.results_unheard = 0
+        self.busy.remove(channel)
+        return taken
+
+    def used_once(self, channel: Channel) -> Channel | None:
+        """Returns an older one, if that is now to be retired."""
+        self._used_once.append(channel)
+        if len(self._used_once) <= _READY_NAMES:
+            return None
+        oldest = self._used_once.popleft()
+        return oldest if oldest.made == 1 and not oldest.placing else None
+
+    def retire(self, channel: Channel) -> None:
+        """The scheduler remembers its number and its servers, should it be used again."""
+        counts = channel.tally.raw_bytes, channel.tally.sent_bytes, channel.tally.received_bytes
+        self._by_name[channel.name] = _RETIRED.pack(channel.turn, *counts)
+        del self.by_tensor[channel.tensor]
+
+
+def _revived(name: str, retired: bytes) -> Channel:
+    turn, *counts = _RETIRED.unpack(retired)
+    return Channel(name, counts=Tally(*counts), made=1, turn=turn)

@@ -4,22 +4,26 @@ import hashlib
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .._errors import ConfigError, Error, PayloadError
 from ..compression.partition import Partition
+from ..compression.state import State
 from ..transport.link import Bytes
-from . import records
-from .catalog import Catalog
+from . import records, wire
 from .checkpoint_file import NAME, Draft, Manifest, Stored
 from .job import Job
-from .operations import Transfer, server_load
+from .meetings import Meeting
+from .operations import Sum, Transfer, server_load
 from .records import Held
 from .signature import COLLECT, DEAL, LOAD, SAVE, Signature
 
-_PIECE_BYTES = 4 << 20  # of all workers together
+_PIECE_BYTES = 1 << 20  # of all workers together
 _LANES = 4  # pieces under way at once. Each lane is a name, since a name's calls take turns
 _MOST_UNDER_WAY = 256
 
@@ -27,49 +31,106 @@ _ERRORS = {kind.__name__: kind for kind in (Error, ConfigError, PayloadError)}
 
 
 def save(job: Job, folder: Any) -> None:
-    with job.at_rest() as catalog, ExitStack() as stack:
-        catalog.report_unclaimed()
-        states = catalog.states()
-        manifest = Manifest(job.place.size, [held for held, _ in states], job.notes)
-        encoded = manifest.encode()
-        digests = job.gather_objects(hashlib.sha256(encoded).digest(), "save_state()")
-        if len(set(digests)) > 1:
+    job.check()
+    job.catalog.report_unclaimed()
+    job.meet("save_state", partial(_save, job, folder, deepcopy(job.notes)))
+
+
+def load(job: Job, folder: Any) -> None:
+    job.check()
+    problem = None
+    try:
+        for declare in filter(None, (each() for each in job.before_loading)):
+            declare()
+    except Error as error:
+        problem = error
+    job.meet("load_state", partial(_load, job, folder, problem))
+
+
+class _Snapshot:
+    """One name's state, without any round that is on trial or has been withdrawn."""
+
+    def __init__(self, held: Held, states: list[State], withdrawn: Sum | None) -> None:
+        self.held, self._states, self._withdrawn = held, states, withdrawn
+
+    @property
+    def round(self) -> int:
+        return self._states[0].round - 1 if self._withdrawn else self._states[0].kept.round
+
+    @property
+    def on_trial(self) -> bool:
+        return not self._withdrawn and self._states[0].on_trial
+
+    def keep(self) -> None:
+        if (before := self._states[0].before) and before.trial and self.on_trial:
+            before.trial.kept = True
+
+    def pieces(self) -> Iterator[Bytes]:
+        kept = (state.kept for state in self._states)
+        states = self._withdrawn.states_before() if self._withdrawn else kept
+        for state, form in zip(states, self.held.forms(on_server=False), strict=True):
+            yield from records.pack(state, form)
+
+
+def _snapshots(job: Job, meeting: Meeting) -> list[_Snapshot]:
+    """Of the same names and rounds on every worker. A round counts if any has kept it."""
+    pushed = {
+        each.signature.name: each
+        for each in meeting.withdrawn
+        if isinstance(each, Sum) and each.pushed
+    }
+    found = [_Snapshot(*each, pushed.get(each[0].layout.name)) for each in job.catalog.states()]
+
+    def worker_that_differs(with_rounds: bool) -> int | None:
+        used = [each for each in found if each.round]
+        text = Manifest(0, [replace(each.held, average=False) for each in used], {}).encode()
+        text += str([each.round for each in used] * with_rounds).encode()
+        digests = meeting.gather(hashlib.sha256(text).digest())
+        return next((rank for rank, each in enumerate(digests) if each != digests[0]), None)
+
+    if worker_that_differs(with_rounds=True):
+        rounds = meeting.gather({each.held.layout.name: each.round for each in found})
+        for each in found:
+            if any(theirs.get(each.held.layout.name) == each.round + 1 for theirs in rounds):
+                each.keep()
+        if rank := worker_that_differs(with_rounds=False):
             raise ConfigError(
-                f"cannot save: worker {next(r for r, d in enumerate(digests) if d != digests[0])} "
-                "has not exchanged the same tensors as worker 0"
+                f"cannot save: worker {rank} has not exchanged the same tensors as worker 0"
             )
+    return [each for each in found if each.round]
+
+
+def _save(job: Job, folder: Any, notes: dict[str, dict[str, float]], meeting: Meeting) -> None:
+    snapshots = _snapshots(job, meeting)
+    manifest = Manifest(job.place.size, [each.held for each in snapshots], notes)
+    with ExitStack() as stack:
         draft, problem = None, None
         if job.place.rank == 0:
             try:
-                draft = Draft(_path(folder), encoded)
+                draft = Draft(_path(folder), manifest.encode())
                 stack.callback(draft.close)
             except (OSError, ConfigError) as error:
                 problem = _not_saved(folder, error)
-        _agree(job, "save_state()", problem)
+        _agree(meeting, problem)
 
-        pieces = (
-            piece
-            for held, each in states
-            for state, form in zip(each, held.forms(on_server=False), strict=True)
-            for piece in records.pack(state, form)
-        )
+        pieces = (piece for each in snapshots for piece in each.pieces())
         _collect(job, pieces, manifest.size(on_server=False), draft)
         offset = manifest.workers * manifest.size(on_server=False)
-        for fetched in _run(job, (_fetch(catalog, held) for held in manifest.tensors)):
-            for record in fetched.results if draft else ():
-                assert draft is not None
-                draft.write(offset, record)
-                offset += len(record)
+        for fetched in _run(job, (part for each in snapshots for part in _fetch(job, each))):
+            while draft and fetched.results:
+                draft.write(offset, fetched.results[0])
+                offset += len(fetched.results.pop(0))
         if draft:
             try:
                 draft.commit()
             except OSError as error:
                 problem = _not_saved(folder, error)
-        _agree(job, "save_state()", problem)
+        _agree(meeting, problem)
 
 
-def load(job: Job, folder: Any) -> None:
-    with job.at_rest() as catalog, ExitStack() as stack:
+def _load(job: Job, folder: Any, undeclared: Error | None, meeting: Meeting) -> None:
+    # A caller in a signal's handler may hold the lock, and cannot let go of it.
+    with ExitStack() as stack, nullcontext() if meeting.nested else job.lock:
         source = None
         problem: Error | None = None
         if job.place.rank == 0:
@@ -79,38 +140,52 @@ def load(job: Job, folder: Any) -> None:
                 problem = ConfigError(f"there is no checkpoint in {folder}: it has no {NAME}")
             except (OSError, Error) as error:
                 problem = _not_loaded(folder, error)
-        _agree(job, "load_state()", problem)
-        word = source and (str(folder), source.stored.encoded)
-        ((folder, encoded),) = job.gather_objects(word, "load_state()", 0)
+        _agree(meeting, problem)
+        ((folder, encoded),) = meeting.gather(source and (str(folder), source.stored.encoded), 0)
         try:
             manifest = Manifest.decode(encoded)
-            for declare in filter(None, (each() for each in job.before_loading)):
-                declare()
-            if difference := next(filter(None, map(catalog.difference, manifest.tensors)), None):
+            if undeclared:
+                raise undeclared
+            differences = filter(None, map(job.catalog.difference, manifest.tensors))
+            if difference := next(differences, None):
                 raise ConfigError(difference)
         except Error as error:
             problem = _not_loaded(folder, error)
-        _agree(job, "load_state()", problem)
+        _agree(meeting, problem)
 
         # From here on the state changes, so a read that fails has to end the job.
         try:
-            forms = [held.forms(on_server=False) for held in manifest.tensors]
-            pieces = _deal(job, source, manifest.size(on_server=False))
-            received = records.recut(pieces, [form.size for each in forms for form in each])
-            states = [[records.unpack(next(received), form) for form in each] for each in forms]
-            names = {held.layout.name for held in manifest.tensors}
-            stale = [held for held, _ in catalog.states() if held.layout.name not in names]
-            deque(_run(job, (_for_servers(LOAD, held, catalog.kernels) for held in stale)), 0)
-            installs = (
-                _for_servers(LOAD, held, catalog.kernels, source.of_servers(held) if source else ())
-                for held in manifest.tensors
-            )
-            deque(_run(job, installs), 0)
+            _replace_state(job, meeting, manifest, source, folder)
         except OSError as error:
             job.fail(f"could not read the checkpoint in {folder} to its end: {error}")
-        catalog.restore(list(zip(manifest.tensors, states, strict=True)), folder)
         job.notes = manifest.notes
         job.loads += 1
+
+
+def _replace_state(
+    job: Job, meeting: Meeting, manifest: Manifest, source: "_Resized | None", folder: str
+) -> None:
+    names, kernels = {held.layout.name for held in manifest.tensors}, job.catalog.kernels
+    # An interrupt may have left one worker with a name that the others have not got to.
+    own = [held for held, _ in job.catalog.states() if held.layout.name not in names]
+    lists = dict.fromkeys(meeting.gather(Manifest(1, own, {}).encode()))
+    stale = {held.layout.name: held for each in lists for held in Manifest.decode(each).tensors}
+    deque(_run(job, (x for held in stale.values() for x in _for_servers(LOAD, held, kernels))), 0)
+    installs = (
+        part
+        for held in manifest.tensors
+        for part in _for_servers(LOAD, held, kernels, source.of_servers(held) if source else None)
+    )
+    deque(_run(job, installs), 0)
+
+    pieces = _deal(job, source, manifest.size(on_server=False))
+    forms = [held.forms(on_server=False) for held in manifest.tensors]
+    received = records.recut(pieces, [form.size for each in forms for form in each])
+    states = ((records.unpack(next(received), form) for form in each) for each in forms)
+    in_line = {each.signature.name for each in job.pipeline.unfinished() if each.has_state}
+    job.catalog.restore(zip(manifest.tensors, states, strict=True), folder, in_line)
+    for operation in meeting.withdrawn:
+        operation.pushed = None  # it is encoded afresh, from the state that was loaded
 
 
 class _Resized:
@@ -201,43 +276,57 @@ def _for_workers(call: str, number: int, push: Bytes) -> Transfer:
     return Transfer(signature, [push], [_PIECE_BYTES], _PIECE_BYTES)
 
 
-def _for_servers(call: str, held: Held, kernels: str, pushes: Iterable[bytearray] = ()) -> Transfer:
-    """Runs under the tensor's own name, which leads to the servers that have its partitions."""
+def _for_servers(
+    call: str, held: Held, kernels: str, pushes: Iterator[bytearray] | None = None
+) -> Iterator[Transfer]:
+    """They run under the tensor's own name, which leads to the servers that have its partitions.
+    Each takes a few of them, so that no process holds a large tensor's records all at once."""
     layout = held.layout
     form = layout.dtype.name, (layout.size,), layout.step * layout.dtype.itemsize
     signature = Signature(layout.name, call, *form, spec=str(layout.spec))
-    partitions = [Partition(layout, index, kernels) for index in range(layout.count)]
+    partitions = (Partition(layout, index, kernels) for index in range(layout.count))
     loads = [server_load(each.payload_size, each.nbytes) for each in partitions]
-    bodies: list[Bytes] = [memoryview(push) for push in pushes] or [b""] * layout.count
-    return Transfer(signature, bodies, loads, held.size(on_server=True))
+    sizes = [form.size for form in held.forms(on_server=True)]
+    step = max(_LANES * _PIECE_BYTES // sizes[0], 1)
+    for first in range(0, layout.count, step):
+        own = sizes[first : first + step]
+        bodies: list[Bytes] = [memoryview(next(pushes)) if pushes else b"" for _ in own]
+        yield Transfer(signature, bodies, loads, sum(own), first)
 
 
-def _fetch(catalog: Catalog, held: Held) -> Transfer:
-    transfer = _for_servers(SAVE, held, catalog.kernels)
-    transfer.history = catalog.history(held.layout.name)
-    return transfer
+def _fetch(job: Job, snapshot: _Snapshot) -> Iterator[Transfer]:
+    unsent = job.catalog.unsent(snapshot.held.layout.name) or {}
+    for transfer in _for_servers(SAVE, snapshot.held, job.catalog.kernels):
+        transfer.flags = wire.TAKES_BACK * snapshot.on_trial
+        own = range(transfer.first, transfer.count)
+        transfer.restores = {index: unsent[index] for index in own if index in unsent}
+        yield transfer
 
 
 def _run(job: Job, transfers: Iterable[Transfer]) -> Iterator[Transfer]:
     """Yields them in order as they end, with few enough under way to bound the memory."""
     under_way: deque[Transfer] = deque()
+
+    def oldest() -> Transfer:
+        if error := under_way[0].outcome.wait():
+            raise type(error)(*error.args)
+        return under_way.popleft()
+
     for transfer in transfers:
-        job.submit(transfer)
+        job.pipeline.submit(transfer)
         under_way.append(transfer)
         while len(under_way) > _MOST_UNDER_WAY or (
-            sum(each.size for each in under_way) >= _LANES * _PIECE_BYTES
+            sum(each.size for each in under_way) > (_LANES - 1) * _PIECE_BYTES
         ):
-            job.wait(under_way[0])
-            yield under_way.popleft()
-    for transfer in under_way:
-        job.wait(transfer)
-        yield transfer
+            yield oldest()
+    while under_way:
+        yield oldest()
 
 
-def _agree(job: Job, name: str, problem: Error | None) -> None:
+def _agree(meeting: Meeting, problem: Error | None) -> None:
     """Raises on every worker, if any has a problem."""
     word = problem and (type(problem).__name__, str(problem))
-    for kind, text in filter(None, job.gather_objects(word, name)):
+    for kind, text in filter(None, meeting.gather(word)):
         raise _ERRORS.get(kind, Error)(text)
 
 
@@ -245,7 +334,7 @@ def _path(folder: Any) -> Path:
     if isinstance(folder, str | bytes | os.PathLike):
         text = os.fsdecode(folder)
         if text and "\0" not in text:
-            return Path(text)
+            return Path(os.path.expanduser(text))
     raise ConfigError(f"{folder!r} is not the path of a folder")
 
 

@@ -7,16 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate, pairwise
 from threading import RLock
 from typing import Any, NoReturn
 from weakref import WeakMethod
 
-import numpy as np
-
 from .. import _limits
 from .._errors import ConfigError, Error, JobError
-from .._log import counted, log
+from .._log import counted
 from .._settings import Settings
 from ..compression.dtypes import check_dtype
 from ..compression.partition import Array, checked_rate
@@ -24,9 +21,11 @@ from ..compression.spec import PLAIN, Spec
 from ..compression.state import State
 from ..device.arrays import DeviceArray
 from ..transport.link import WorkerLink
-from . import objects
+from .announcements import Announcer
 from .catalog import Catalog, Form
-from .operations import Broadcast, Gather, Operation, Sum
+from .gathers import Gathers, plain_dtype
+from .meetings import Meeting, Meetings
+from .operations import Broadcast, Operation, Sum
 from .pipeline import Pipeline
 from .server import Server
 from .signature import Signature
@@ -56,17 +55,17 @@ class Job:
         self.resumes = self.loads = 0  # how often it was resumed, and loaded a checkpoint
         self._on_failure, self._own_server = on_failure, own_server
         self.before_loading: list[WeakMethod[Callable[[], None]]] = []  # they update declarations
-        self._lock = RLock()
-        self._rest = RLock()  # held while a checkpoint is saved or loaded
-        self._catalog = Catalog(settings)
+        self.lock = RLock()  # for the catalog
+        self.catalog = Catalog(settings)
+        self._rest = RLock()  # held while a front end reads or replaces state
         self._names: set[str] = set()
-        self._announced: set[Spec] = set()
+        self._announcer = Announcer(self.catalog)
         self._counters: Counter[str] = Counter()
         self._begin(settings, link)
 
     def resume(self, settings: Settings, link: WorkerLink) -> None:
-        with self._lock:
-            self._catalog.resume(settings)
+        with self.lock:
+            self.catalog.resume(settings)
             self.resumes += 1
             self._begin(settings, link)
 
@@ -79,9 +78,12 @@ class Job:
         self.backend = settings.backend
         has_servers = self.backend == "ps" and (settings.cluster or self.place.size > 1)
         self._servers = len(link.servers) if has_servers else 0
-        self._trusted = bool(settings.secret) or not self._servers
+        trusted = bool(settings.secret) or not self._servers
         self._calls: Counter[str] = Counter()
         self.pipeline = Pipeline(link, settings, self._on_failure)
+        self._cut_short = False  # the last wait was, by an exception
+        self._gathers = Gathers(settings, trusted, self._run)
+        self._meetings = Meetings(self.pipeline, Gathers(settings, False, self._run_uncounted))
 
     def check(self) -> None:
         """Raises if this process cannot exchange."""
@@ -102,13 +104,13 @@ class Job:
 
     def next_number(self, sequence: str) -> int:
         """Counts from 0 in each job, so that workers who make the same calls get the same names."""
-        with self._lock:
+        with self.lock:
             self._counters[sequence] += 1
             return self._counters[sequence] - 1
 
     def next_call(self, kind: str) -> int:
         """As `next_number`, but from 0 again after `resume`, as for a worker that is new."""
-        with self._lock:
+        with self.lock:
             self._calls[kind] += 1
             return self._calls[kind] - 1
 
@@ -117,19 +119,14 @@ class Job:
     ) -> None:
         if not self.suspended:
             self.check()
-        with self._lock:
-            self._catalog.declare(self._admit(name), spec, revise, size)
+        with self.lock:
+            self.catalog.declare(self._admit(name), spec, revise, size)
 
-    @contextmanager
-    def at_rest(self) -> Iterator[Catalog]:
-        """Inside, no exchange of a compressed name is under way, and no other thread starts one.
-        Other calls go on, or a thread that reports metrics could bring on a deadlock."""
-        self.check()
-        with self._rest:
-            for operation in self.pipeline.unfinished():
-                if isinstance(operation, Sum) and operation.signature.layout.spec != PLAIN:
-                    operation.outcome.wait()
-            yield self._catalog
+    def meet(self, kind: str, work: Callable[[Meeting], None]) -> None:
+        """Has `work` run on every worker, with no other call under way."""
+        error = self._meetings.attend(kind, work, self._cut_short)
+        self._cut_short = False
+        self._raise(error)
 
     @contextmanager
     def own_state(self, names: Container[str], tentative_too: bool) -> Iterator[Catalog]:
@@ -137,12 +134,12 @@ class Job:
         the job has ended too."""
         with self._rest:
             for operation in self.pipeline.unfinished() if _pid == self.pid else ():
-                if operation.signature.name in names and (
-                    tentative_too or not operation.history.trial
-                ):
-                    operation.outcome.wait()
-            with self._lock:
-                yield self._catalog
+                if isinstance(operation, Sum) and operation.signature.name in names:
+                    counts = not operation.trial or operation.trial.kept
+                    if operation.has_state and (counts or tentative_too):
+                        operation.outcome.wait()
+            with self.lock:
+                yield self.catalog
 
     def served_states(self, name: str) -> dict[int, State]:
         """By partition, for those that are summed in this process."""
@@ -151,26 +148,14 @@ class Job:
 
     def keep(self, names: Iterable[str]) -> None:
         """The results of these names' tentative rounds have been used."""
-        with self._lock:
+        with self.lock:
             for name in names:
-                self._catalog.keep(name)
+                self.catalog.keep(name)
 
     def announce(self, forms: Mapping[str, Form | None]) -> None:
         """Says in one line how these tensors travel, unless all of that has been said."""
-        with self._lock:
-            specs = {name: self._catalog.foreseen(name, form) for name, form in forms.items()}
-            if self._announced:
-                news = {spec for spec in specs.values() if spec.lossy} - self._announced
-                forms = {name: form for name, form in forms.items() if specs[name] in news}
-            self._announced.update(specs.values())
-            if forms and self.place.rank == 0:
-                log.info(
-                    "%s, %s, %s kernels; %s",
-                    counted(self.place.size, "worker"),
-                    counted(self._servers, "server") if self._servers else "no server",
-                    self._catalog.kernels,
-                    self._catalog.describe(forms),
-                )
+        with self.lock:
+            self._announcer.announce(forms, self._settings, self._servers)
 
     def sum(
         self,
@@ -191,19 +176,22 @@ class Job:
         and the name's next round takes it back, on the workers and on the servers.
         """
         self.check()
+        known = len(self._names)
         check_dtype(self._admit(name), form[0])
         rate, priority = checked_rate(name, lr), _integer(name, "priority", priority)
-        with self._lock if self._catalog.spec(name) is PLAIN else self._rest, self._lock:
-            plan = self._catalog.plan(name, form, bool(average))
+        with self.lock if self.catalog.spec(name) is PLAIN else self._rest, self.lock:
+            plan = self.catalog.plan(name, form, bool(average), len(self._names) > known)
             spec = plan.signature.layout.spec
-            if announce and spec not in self._announced and (spec.lossy or not self._announced):
-                self.announce(dict.fromkeys(self._catalog.declared()) | {name: form})
+            if announce and self._announcer.is_news(spec):
+                self.announce(dict.fromkeys(self.catalog.declared()) | {name: form})
             scales = prescale, postscale
             operation = Sum(
                 plan.signature, plan.partitions, self.place.size, rate, priority, *scales
             )
             if spec.lossy or spec.mu is not None:
-                operation.history = self._catalog.next_round(name, tentative)
+                self.catalog.next_round(operation, tentative)
+        if tentative:
+            operation.thread = None
         return operation
 
     def broadcast(self, name: str, form: Form, root: int, priority: int = 0) -> Operation:
@@ -212,7 +200,8 @@ class Job:
         dtype, shape = form
         root = self.checked_root(self._admit(name), root)
         _limits.check_size(name, shape, dtype.itemsize or 1, self._settings.partition_bytes)
-        signature = self._signature(name, "broadcast", _plain_dtype(name, dtype), shape, root)
+        step = self._settings.partition_bytes
+        signature = Signature(name, "broadcast", plain_dtype(name, dtype), shape, step, root=root)
         nbytes = math.prod(shape) * dtype.itemsize
         return Broadcast(signature, nbytes, root == self.place.rank, priority)
 
@@ -226,52 +215,41 @@ class Job:
     def start(self, operation: Operation, array: Array | DeviceArray) -> None:
         """Submits it, to begin when the array's producer has done its work."""
         if isinstance(array, DeviceArray) and array.ready and not array.ready.done():
-            self.submit(operation)
             array.ready.then(partial(_produced, self.pipeline, operation, array))
         else:
             operation.bind(array)
-            self.submit(operation)
+        self.submit(operation)  # last, so that an interrupt leaves no call without its array
 
     def wait(self, operation: Operation) -> None:
         if not operation.outcome.done and _pid != self.pid:
             self.check()
-        if (error := operation.outcome.wait()) is not None:
-            self.failure_raised |= isinstance(error, JobError)
-            raise type(error)(*error.args)
+        try:
+            error = operation.outcome.wait()
+        except BaseException:
+            self._cut_short = True
+            raise
+        self._cut_short = False
+        if error is not None:
+            self._raise(error)
 
     def allgather(self, array: Array, name: str) -> Array:
-        array = np.atleast_1d(array)
-        dtype, rest = array.dtype.newbyteorder("="), array.shape[1:]
-        signature = self._signature(name, "allgather", _plain_dtype(name, dtype), (-1, *rest))
-        rows = self._gather_numbers(signature, len(array))
-        row_bytes = math.prod(rest) * dtype.itemsize
-        _limits.check_size(name, [sum(rows), row_bytes], 1, self._settings.partition_bytes)
-        own = np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)
-        gathered = self._gather(signature, own, [count * row_bytes for count in rows])
-        return gathered.view(dtype).reshape(sum(rows), *rest)
+        return self._gathers.arrays(array, self._admit(name))
 
     def gather_objects(self, value: Any, name: str, root: int | None = None) -> list[Any]:
         """Every worker's value in rank order, or the root's alone."""
-        call = "allgather_object" if root is None else f"broadcast_object from worker {root}"
-        senders = range(self.place.size) if root is None else [root]
-        signature = self._signature(name, call, "object", ())
-        data = objects.dumps(value, self._trusted) if self.place.rank in senders else b""
-        lengths = self._gather_numbers(signature, len(data))
-        _limits.check_size(name, [sum(lengths)], 1, self._settings.partition_bytes)
-        gathered = self._gather(signature, np.frombuffer(data, np.uint8), lengths)
-        bounds = list(pairwise([0, *accumulate(lengths)]))
-        return [
-            objects.loads(gathered[slice(*bounds[rank])].tobytes(), self._trusted, rank)
-            for rank in senders
-        ]
+        return self._gathers.objects(value, self._admit(name), root)
 
     def barrier(self) -> None:
-        signature = self._signature("barrier()", "barrier", "object", ())
-        self._gather(signature, np.empty(0, np.uint8), [0] * self.place.size)
+        self._gathers.barrier(self._admit("barrier()"))
 
     def stats(self) -> Stats:
         tensors = {
-            name: TensorStats(**vars(tally), compression=str(self._catalog.applied(name)))
+            name: TensorStats(
+                tally.raw_bytes,
+                tally.sent_bytes,
+                tally.received_bytes,
+                str(self.catalog.applied(name)),
+            )
             for name, tally in self.pipeline.tallies().items()
         }
         return Stats(
@@ -300,25 +278,21 @@ class Job:
             self._names.add(name)
         return name
 
-    def _signature(
-        self, name: str, call: str, dtype: str, shape: tuple[int, ...], root: int | None = None
-    ) -> Signature:
-        bytes_per_partition = self._settings.partition_bytes
-        return Signature(self._admit(name), call, dtype, shape, bytes_per_partition, root=root)
-
-    def _gather(
-        self, signature: Signature, own: Array, lengths: list[int], handed_in: bool = True
-    ) -> Array:
+    def _run(self, operation: Operation) -> None:
         self.check()
-        operation = Gather(signature, own, lengths, self.place.rank, handed_in)
         self.submit(operation)
         self.wait(operation)
-        return operation.gathered
 
-    def _gather_numbers(self, signature: Signature, number: int) -> list[int]:
-        own = np.array([number], "<i8").view(np.uint8)
-        gathered = self._gather(signature, own, [8] * self.place.size, handed_in=False)
-        return [int(each) for each in gathered.view("<i8")]
+    def _run_uncounted(self, operation: Operation) -> None:
+        operation.counted = False
+        self.pipeline.submit(operation)
+        if error := operation.outcome.wait():
+            raise type(error)(*error.args)
+
+    def _raise(self, error: Error | None) -> None:
+        if error is not None:
+            self.failure_raised |= isinstance(error, JobError)
+            raise type(error)(*error.args)
 
 
 def _produced(
@@ -335,9 +309,3 @@ def _integer(name: str, argument: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise ConfigError(f"{name}: {argument} must be a whole number, not {value!r}") from None
-
-
-def _plain_dtype(name: str, dtype: np.dtype[Any]) -> str:
-    if dtype.hasobject or not dtype.itemsize:
-        raise ConfigError(f"{name}: an array of {dtype} needs broadcast_object or allgather_object")
-    return str(dtype)

@@ -1,15 +1,16 @@
 """One call on one name, as a worker's pipeline sees it: partitions to encode, results to decode."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from threading import get_ident
 
 import numpy as np
 
 from .._errors import Error
-from ..compression import cuda
+from ..compression import _kernels, cuda
 from ..compression.partition import Array, Partition
+from ..compression.state import State, Trial
 from ..device.arrays import DeviceArray
 from ..transport.link import Bytes
 from . import wire
@@ -23,32 +24,25 @@ def server_load(payload_bytes: int, spanned_bytes: int) -> int:
     return payload_bytes + spanned_bytes // 16
 
 
-@dataclass(frozen=True, slots=True)
-class History:
-    """Which state a call builds on, where that is not simply the last round's."""
-
-    takes_back: bool = False  # the last round, which was tentative and has not been kept
-    trial: object = None  # if this round is tentative, stands for it and for those it takes back
-    restores: Mapping[int, Bytes] | None = None  # records for the servers, by partition
-
-    @property
-    def flags(self) -> int:
-        return wire.TAKES_BACK * self.takes_back | wire.TENTATIVE * bool(self.trial)
-
-
 class Operation(ABC):
     """`begin` runs once the name's earlier calls have ended. `encode` and `decode` may run on any
     thread, for several partitions at once."""
 
-    counted = True  # in the statistics
+    counted = True  # in the statistics. Any other call is part of a checkpoint's work
     on_device = False  # if so, it is a `Sum`, and its `encoding` and `decoding` stand in for those
-    history = History()
+    first = 0  # the partitions before it take no part
+    flags = 0  # for its pushes
+    continues = False  # with another round, after `prepare_next_round`
+    has_state = False  # so each partition is encoded only once, even if the call is withdrawn
+    restores: Mapping[int, Bytes] | None = None  # records for the servers, by partition
+    pushed: dict[int, memoryview] | None = None  # what the servers gave back of such a call
     _needs_copy = False
 
     def __init__(self, signature: Signature, count: int, priority: int = 0) -> None:
         self.signature, self.count, self.priority = signature, count, priority
         self.outcome = Outcome()
         self.rate: float | None = None
+        self.thread: int | None = get_ident()  # None for a gradient, whichever thread brought it
         self._array: Array | DeviceArray | None = None
 
     @property
@@ -83,6 +77,14 @@ class Operation(ABC):
         elif self._copied:
             self._array[...] = self._flat.reshape(self._array.shape)
 
+    def prepare_next_round(self) -> None:
+        """Raises `Error` if there can be none."""
+        raise NotImplementedError
+
+    def undo(self) -> None:
+        """Removes the traces of a call that was withdrawn."""
+        self.pushed = None
+
     def load(self, index: int) -> int:
         """What the partition means to the server that gets it for good."""
         return server_load(self.push_size(index), self.cost(index))
@@ -102,6 +104,8 @@ class Operation(ABC):
 
 
 class Sum(Operation):
+    trial: Trial | None = None
+
     def __init__(
         self,
         signature: Signature,
@@ -121,6 +125,10 @@ class Sum(Operation):
         self._overflowed = False
         self._out: Array | None = None
 
+    def build_on_state(self, trial: Trial | None, unsent: dict[str, dict[int, Bytes]]) -> None:
+        """`unsent` has, by name, the records that the servers are to go on from."""
+        self.has_state, self.trial, self._unsent = True, trial, unsent
+
     def write_to(self, out: Array) -> None:
         """Leaves an array on the host as it is, and puts the result into this contiguous one."""
         self._out = out.reshape(-1)
@@ -134,6 +142,35 @@ class Sum(Operation):
         self.on_device = isinstance(array, DeviceArray) and cuda.takes(array, self._partitions[0])
         if not self.on_device:
             super().begin()
+        if self.has_state and not self.pushed:
+            # Settled here, by the pipeline's thread, since a call may be made and never submitted.
+            state = self._partitions[0].state
+            self._takes_back, self._old_rate = state.on_trial, state.kept.rate
+            self.flags &= wire.OPTIONAL
+            self.flags |= wire.TAKES_BACK * self._takes_back | wire.TENTATIVE * bool(self.trial)
+            self.restores = self._unsent.get(self.signature.name)
+
+    def states_before(self) -> Iterator[State]:
+        """Each partition's, for a round that was withdrawn after it had been pushed."""
+        assert self.pushed is not None
+        if self.trial:
+            yield from (each.state.before or each.state for each in self._partitions)
+            return
+        array = self._array
+        flat = array.to_host().reshape(-1) if isinstance(array, DeviceArray) else self._flat
+        for index, each in enumerate(self._partitions):
+            arguments = flat[each.span], self.pushed[index], self.rate, self._prescale
+            with np.errstate(all="ignore"):
+                work = partial(each.state_before, *arguments, self._old_rate)
+                state = _kernels.in_standard_mode(work)
+            yield state
+
+    def undo(self) -> None:
+        for each, state in zip(self._partitions, self.states_before() if self.pushed else ()):  # noqa: B905
+            each.state.become(state)
+            if self._takes_back:  # the servers have yet to hear of that
+                each.state.open_round(False, Trial())
+        super().undo()
 
     def encoding(self, index: int, payload: memoryview) -> cuda.Encoding:
         array = self._array
@@ -153,6 +190,9 @@ class Sum(Operation):
         return self._partitions[index].nbytes
 
     def encode(self, index: int, payload: memoryview) -> None:
+        if self.pushed:
+            payload[:] = self.pushed[index]
+            return
         partition = self._opened(index)
         partition.encode(self._flat[partition.span], payload, self.rate, self._prescale)
 
@@ -165,6 +205,8 @@ class Sum(Operation):
             self._overflowed = True
 
     def end(self) -> None:
+        if self.restores is not None:
+            self._unsent.pop(self.signature.name, None)
         if self._overflowed:
             raise Error(
                 f"{self.signature.name}: the sum does not fit {self.signature.dtype}, so the array "
@@ -175,7 +217,8 @@ class Sum(Operation):
 
     def _opened(self, index: int) -> Partition:
         partition = self._partitions[index]
-        partition.state.open_round(self.history.takes_back, self.history.trial)
+        if self.has_state:
+            partition.state.open_round(self._takes_back, self.trial)
         return partition
 
 
@@ -204,67 +247,40 @@ class Broadcast(Operation):
             self._bytes(index)[:] = payload
 
 
-class Gather(Operation):
-    """Each partition holds the next stretch of every worker's bytes, whose lengths all know."""
-
-    def __init__(
-        self, signature: Signature, own: Array, lengths: list[int], rank: int, handed_in: bool
-    ) -> None:
-        self._lengths, self._rank, self._handed_in = lengths, rank, handed_in
-        self._step = max(signature.partition_bytes // len(lengths), 1024)
-        self._starts = [0, *accumulate(lengths)]
-        super().__init__(signature, max(-(-max(lengths) // self._step), 1))
-        self.bind(own)
-        self.gathered = np.empty(self._starts[-1], np.uint8)
-
-    @property
-    def raw_bytes(self) -> int:
-        return self._flat.nbytes if self._handed_in else 0
-
-    def _share(self, rank: int, index: int) -> int:
-        return min(max(self._lengths[rank] - index * self._step, 0), self._step)
-
-    def push_size(self, index: int) -> int:
-        return self._share(self._rank, index)
-
-    def cost(self, index: int) -> int:
-        return sum(self._share(rank, index) for rank in range(len(self._lengths)))
-
-    def encode(self, index: int, payload: memoryview) -> None:
-        payload[:] = self._flat[index * self._step :][: len(payload)].data
-
-    def decode(self, index: int, payload: memoryview, flags: int) -> None:
-        for rank in range(len(self._lengths)):
-            start, share = self._starts[rank] + index * self._step, self._share(rank, index)
-            self.gathered.data[start : start + share] = payload[:share]
-            payload = payload[share:]
-
-
 class Transfer(Operation):
     """Moves a checkpoint's bytes. The signature's call tells the server what to do with them."""
 
     counted = False
 
     def __init__(
-        self, signature: Signature, pushes: Sequence[Bytes], loads: Sequence[int], size: int
+        self,
+        signature: Signature,
+        pushes: Sequence[Bytes],
+        loads: Sequence[int],
+        size: int,
+        first: int = 0,
     ) -> None:
-        """`size` is the bytes that it moves, all workers' together."""
-        super().__init__(signature, len(pushes))
-        self.size, self._pushes, self._loads = size, pushes, loads
-        self.results: list[Bytes] = [b""] * self.count
+        """`size` is the bytes that it moves, all workers' together. `pushes` are those from the
+        partition `first` on, but `loads` start at 0."""
+        super().__init__(signature, first + len(pushes))
+        self.first, self.size, self._pushes, self._loads = first, size, pushes, loads
+        self.results: list[Bytes] = [b""] * len(pushes)
         self.bind(np.empty(0, np.uint8))
 
     def load(self, index: int) -> int:
         return self._loads[index]
 
     def push_size(self, index: int) -> int:
-        return len(self._pushes[index])
+        return len(self._pushes[index - self.first])
 
     def cost(self, index: int) -> int:
         return self.push_size(index)
 
     def encode(self, index: int, payload: memoryview) -> None:
-        payload[:] = self._pushes[index]
+        payload[:] = self._pushes[index - self.first]
 
     def decode(self, index: int, payload: memoryview, flags: int) -> None:
-        self.results[index] = payload
+        self.results[index - self.first] = payload
+
+    def end(self) -> None:
+        self._pushes = ()

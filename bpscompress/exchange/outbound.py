@@ -56,7 +56,14 @@ class Outbound:
         return bool(self._heap) and has_credit and has_time
 
     def add(self, channel: Channel) -> None:
-        heapq.heappush(self._heap, (-channel.current.priority, next(self._order), 0, channel))
+        call = channel.current
+        heapq.heappush(self._heap, (-call.priority, next(self._order), call.first, channel))
+
+    def recall(self, channel: Channel) -> bool:
+        """Pushes no more of it. Returns False while some of it may be with a kernel."""
+        self._heap = [each for each in self._heap if each[-1] is not channel]
+        heapq.heapify(self._heap)
+        return not self._encoding
 
     def acknowledge(self, server: int) -> None:
         self._bytes_in_flight -= self._unacknowledged[server].popleft()
@@ -123,7 +130,7 @@ def _encode(batches: list[_Batch]) -> list[tuple[_Batch, memoryview]]:
             channel.write_header(message, offset, index, length)
             offset += wire.HEADER_BYTES + length
             operation, payload = channel.current, message[offset - length : offset]
-            if operation.on_device:
+            if operation.on_device and not operation.pushed:
                 on_device.append(launches.Part(channel, index, payload))
             elif channel.marks:
                 channel.marks[index].time("encode", partial(operation.encode, index, payload))

@@ -1,10 +1,14 @@
-"""A worker's loop: takes calls from any thread, pushes their partitions and applies the results."""
+"""A worker's loop: takes calls from any thread, pushes their partitions and applies the results.
+
+Callers share no lock with the loop, and hand a call over in one step. So an exception may strike
+them anywhere, and a signal's handler may wait for the loop wherever it runs.
+"""
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from threading import Lock, Thread
+from threading import Thread
 
 from .._errors import ConfigError, Error, JobError
 from .._log import log
@@ -13,12 +17,14 @@ from ..compression.partition import Array
 from ..device.arrays import DeviceArray
 from ..transport.link import Departure, Message, PeerLost, WorkerLink
 from ..transport.placement import Placement, PlacementRequest
-from . import launches, wire
+from . import launches, wire, withdrawals
 from .aggregator import left_early
-from .channel import Channel
+from .channel import Channel, Channels
 from .operations import Operation, Sum
 from .outbound import BATCH_BYTES, Outbound
+from .outcome import Outcome
 from .signature import WITH_LAYOUT
+from .stalls import Lookout
 from .stats import Tally
 from .tasks import Tasks
 from .timeline import Timeline
@@ -38,9 +44,10 @@ class Pipeline:
         self._tasks = Tasks(settings.compute.threads, link.wake)
         self._outbound = Outbound(link, self._tasks, settings.compute.threads)
         self._timeline = settings.trace and Timeline(settings.trace, settings.place.local_rank)
-        self._channels: dict[str, Channel] = {}
-        self._by_tensor: dict[int, Channel] = {}
-        self._busy: set[Channel] = set()
+        self.ended = Outcome()  # its error is the one for a call that comes too late
+        self._channels = Channels()
+        self._busy = self._channels.busy
+        self.lookout = Lookout(self._channels)
         self._requests: list[PlacementRequest] = []
         self._definitions: defaultdict[int, list[bytes]] = defaultdict(list)
         self._for_devices: list[launches.Part] = []  # this turn's results, which share a launch
@@ -49,7 +56,10 @@ class Pipeline:
         self._said_goodbye: float | None = None  # when
         self._unanswered = set(range(len(link.servers)))  # the servers that have yet to reply to it
 
-        self._lock = Lock()  # for these three and `failure`, so that no call is left unanswered
+        self._held: list[Operation] | None = None  # what comes while a checkpoint is at work
+        self._withdrawal: tuple[withdrawals.Withdrawal, Outcome] | None = None
+        self._in_vain: set[tuple[int, int]] = set()  # tensors and turns that will have no result
+
         self._unfinished: set[Operation] = set()
         self._submitted: deque[Operation] = deque()
         self._accepting = True
@@ -58,14 +68,14 @@ class Pipeline:
         self._thread.start()
 
     def submit(self, operation: Operation) -> None:
-        with self._lock:
-            if self.failure is not None:
-                raise JobError(self.failure)
-            if not self._accepting:
-                raise ConfigError(f"{operation.signature.name}: shutdown() has been called")
-            self._unfinished.add(operation)
-            self._submitted.append(operation)
+        if self.failure is not None:
+            raise JobError(self.failure)
+        if not self._accepting and operation.counted:
+            raise _too_late(operation)
+        self._submitted.append(operation)
         self._link.wake()
+        if self.ended.done:  # the loop may have missed it
+            operation.outcome.settle(self.ended.error)
 
     def release(self, operation: Operation, array: Array | DeviceArray) -> None:
         """Gives a submitted operation the array that it was waiting for."""
@@ -73,22 +83,58 @@ class Pipeline:
         def bind() -> None:
             self._enqueue_submitted()
             operation.bind(array)
-            self._advance(self._channels[operation.signature.name])
+            if channel := self._channels.find(operation.signature.name):
+                self._advance(channel)
 
         self._tasks.post(bind)
 
     def tallies(self) -> dict[str, Tally]:
-        channels = self._channels.copy().items()
-        return {name: channel.counts for name, channel in channels if channel.counts}
+        return self._channels.tallies()
 
     def number_of(self, name: str) -> int | None:
         """What stands for the name on the wire, once it has been placed."""
-        channel = self._channels.get(name)
+        channel = self._channels.find(name)
         return channel.tensor if channel and channel.servers else None
 
     def unfinished(self) -> list[Operation]:
-        with self._lock:
-            return list(self._unfinished)
+        return [*self._submitted.copy(), *self._unfinished.copy()]  # in the order they move
+
+    def hold(self) -> list[str]:
+        """Keeps further calls back until `go_on`. Returns the names that have some under way."""
+        names: list[str] = []
+
+        def begin(done: Outcome) -> None:
+            self._enqueue_submitted()
+            self._held = []
+            names.extend(channel.name for channel in self._busy)
+            done.settle()
+
+        self._ask(begin)
+        return names
+
+    def made(self, names: list[str]) -> list[int]:
+        """The number of calls on each, while further ones are held."""
+        return list(map(self._channels.made, names))
+
+    def withdraw(self, common: Mapping[str, int]) -> list[Operation]:
+        """Lets so many of each name's calls end, and returns the rest."""
+        withdrawal = withdrawals.Withdrawal(self._channels, self._outbound, common)
+        self._ask(lambda done: setattr(self, "_withdrawal", (withdrawal, done)))
+        return withdrawal.taken
+
+    def go_on(self, withdrawn: list[Operation], refused: list[Operation]) -> None:
+        """Puts the first back in line. If the others never make those, the job still ends well."""
+
+        def resume(done: Outcome) -> None:
+            held, self._held = self._held or [], None
+            for operation in withdrawn:
+                operation.flags |= wire.OPTIONAL
+            self._refuse(refused)
+            for operation in (*withdrawn, *held):
+                self._enqueue(operation)
+            done.settle()
+
+        self._ask(resume)
 
     def abort(self, reason: str) -> None:
         """Fails the whole job, with `reason` following this worker's name."""
@@ -100,10 +146,17 @@ class Pipeline:
 
     def close(self) -> None:
         """Finishes the calls that are under way, and leaves the job."""
-        with self._lock:
-            self._accepting = False
-            self._tasks.post(partial(setattr, self, "_leaving", True))
+        self._accepting = False
+        self._tasks.post(partial(setattr, self, "_leaving", True))
         self._thread.join()
+
+    def _ask(self, action: Callable[[Outcome], None]) -> None:
+        done = Outcome()
+        self._tasks.post(partial(action, done))
+        while not done.done:
+            done.wait(0.25)
+            if self.ended.error:
+                raise type(self.ended.error)(*self.ended.error.args)
 
     def _run(self) -> None:
         failure = None
@@ -114,6 +167,7 @@ class Pipeline:
                 if (now := time.monotonic()) >= next_check:
                     next_check = now + 0.25
                     self._check_deadline(now)
+                    self._tell_first_server(self.lookout.look(now, self._leaving))
                     if self._timeline:
                         self._timeline.write_if_due()
             self._link.leave()
@@ -130,10 +184,13 @@ class Pipeline:
             self._tasks.stop()
             if failure is not None:
                 self._on_failure(failure)
-            with self._lock:
-                self.failure = failure
-            for operation in self._unfinished:
-                operation.outcome.settle(JobError(failure))
+            self.failure = failure
+            self.ended.settle(
+                JobError(failure) if failure else ConfigError("shutdown() has been called")
+            )
+            for operation in self.unfinished():
+                if not operation.outcome.done:
+                    operation.outcome.settle(self.ended.error)
             self._link.close()
             if self._timeline:
                 self._timeline.close()
@@ -159,45 +216,79 @@ class Pipeline:
             self._outbound.send(server, b"".join(definitions))
         self._link.busy = bool(self._busy)
         self._outbound.push_some()
+        if self._withdrawal and self._withdrawal[0].advance():
+            self._withdrawal[1].settle()
+            self._withdrawal = None
         if self._leaving and self._said_goodbye is None and self._all_pushed():
             # Said before the results are back, so that a server can tell a round that never ends.
             self._said_goodbye = time.monotonic()
             for server in range(len(self._link.servers)):
                 self._link.send(server, b"")
+        if self._in_vain or self._said_goodbye or self._departed:
+            self._give_up_optional_calls()
         if self._departed:
             self._go_on_without_servers()
 
+    def _give_up_optional_calls(self) -> None:
+        """Those that can have no result, since this worker or another is leaving."""
+        refused = []
+        for channel in [each for each in self._busy if each.line[0].flags & wire.OPTIONAL]:
+            if channel.results_due:
+                unheard = bool(self._departed and channel.results_unheard)
+                hopeless = unheard or (channel.tensor, channel.turn) in self._in_vain
+            else:
+                hopeless = bool(self._said_goodbye or self._departed)
+            if hopeless and self._outbound.recall(channel):
+                refused += self._channels.clear(channel)
+        self._refuse(refused)
+
+    def _refuse(self, operations: list[Operation]) -> None:
+        self._unfinished.difference_update(operations)
+        withdrawals.refuse(operations)
+
     def _go_on_without_servers(self) -> None:
         for channel in self._busy:
-            if channel.results_unheard or channel.placing:
+            optional = channel.line[0].flags & wire.OPTIONAL
+            if (channel.results_unheard or channel.placing) and not optional:
                 raise JobError(left_early(str(self._departed), channel.name, channel.turn))
         if self._said_goodbye is not None:
             self._unanswered.clear()
 
     def _all_pushed(self) -> bool:
-        return self._outbound.idle and all(
-            channel.results_due and len(channel.line) == 1 for channel in self._busy
+        return (
+            self._held is None
+            and self._outbound.idle
+            and all(
+                all(each.flags & wire.OPTIONAL for each in channel.line)
+                or (
+                    channel.results_due and len(channel.line) == 1 and not channel.line[0].continues
+                )
+                for channel in self._busy
+            )
         )
+
+    def _tell_first_server(self, entry: bytes | None) -> None:
+        if entry and self._said_goodbye is None:
+            self._outbound.send(0, entry)
 
     def _enqueue_submitted(self) -> None:
         while self._submitted:
-            self._enqueue(self._submitted.popleft())
+            self._unfinished.add(operation := self._submitted[0])
+            self._submitted.popleft()
+            if self._said_goodbye is not None:
+                self._unfinished.remove(operation)
+                operation.outcome.settle(_too_late(operation))
+            elif self._held is not None and operation.counted:
+                self._held.append(operation)
+            else:
+                self._enqueue(operation)
 
     def _enqueue(self, operation: Operation) -> None:
-        name = operation.signature.name
-        if (channel := self._channels.get(name)) is None:
-            channel = self._channels[name] = Channel(name)
-        if not channel.line:
-            channel.since = time.monotonic()
-        if operation.counted and channel.counts is None:
-            channel.counts = Tally()
-        channel.line.append(operation)
-        self._busy.add(channel)
-        self._advance(channel)
+        self._advance(self._channels.append(operation, time.monotonic()))
 
     def _advance(self, channel: Channel) -> None:
         """Begins the first call in line, once it has its servers and its array."""
-        if not channel.line or channel.results_due or channel.placing:
+        if not channel.line or channel.results_due or channel.placing or self._said_goodbye:
             return
         operation = channel.line[0]
         if operation.count > len(channel.servers):
@@ -209,18 +300,16 @@ class Pipeline:
             self._begin(channel, operation)
 
     def _placed(self, placement: Placement) -> None:
-        channel = self._by_tensor[placement.tensor] = self._channels[placement.name]
-        channel.tensor, channel.servers, channel.placing = (
-            placement.tensor,
-            placement.servers,
-            False,
-        )
+        channel = self._channels.find(placement.name)
+        assert channel is not None
+        channel.tensor, channel.servers = placement.tensor, placement.servers
+        channel.placing, self._channels.by_tensor[placement.tensor] = False, channel
         self._advance(channel)
 
     def _begin(self, channel: Channel, operation: Operation) -> None:
         operation.begin()
-        channel.since, channel.results_due = time.monotonic(), operation.count
-        channel.results_unheard = operation.count
+        channel.since = time.monotonic()
+        channel.results_due = channel.results_unheard = operation.count - operation.first
         channel.current = operation
         channel.tally = (operation.counted and channel.counts) or Tally()
         channel.tally.raw_bytes += operation.raw_bytes
@@ -234,32 +323,37 @@ class Pipeline:
         if self._timeline and isinstance(operation, Sum):
             channel.marks = self._timeline.begin(channel.name, channel.servers[: operation.count])
         signature = operation.signature
-        for server in channel.servers[: operation.count]:
+        for server in channel.servers[operation.first : operation.count]:
             known = channel.defined.get(server)
             if known is signature:
                 continue
             channel.defined[server] = signature
             if known != signature:
-                header = wire.header(wire.DEFINE, len(signature.encoded), channel.tensor)
-                self._definitions[server].append(header + signature.encoded)
-                channel.tally.sent_bytes += len(header) + len(signature.encoded)
-        for index, record in (operation.history.restores or {}).items():
+                body = signature.encoded
+                self._tell(
+                    server, channel, wire.header(wire.DEFINE, len(body), channel.tensor) + body
+                )
+        for index, record in (operation.restores or {}).items():
             header = wire.header(wire.RESTORE, len(record), channel.tensor, index)
             self._outbound.send(channel.servers[index], header + record)
         self._outbound.add(channel)
+
+    def _tell(self, server: int, channel: Channel, entry: bytes) -> None:
+        self._definitions[server].append(entry)
+        channel.tally.sent_bytes += len(entry)
 
     def _receive(self, message: Message) -> None:
         if not message.data:
             self._unanswered.discard(message.peer)
         for entry in wire.entries(message.data):
-            if entry.kind == wire.NOTE:
-                log.warning("%s", str(entry.body, errors="replace"))
-                continue
             if entry.kind == wire.RECEIPT:
                 self.receipt_bytes += wire.HEADER_BYTES
                 self._outbound.acknowledge(message.peer)
                 continue
-            channel = self._by_tensor.get(entry.tensor)
+            if entry.kind not in (wire.RESULT, wire.TIMES):
+                self._hear(entry)
+                continue
+            channel = self._channels.by_tensor.get(entry.tensor)
             if channel is None or not channel.results_due or entry.turn != channel.turn:
                 raise JobError(f"{self._link.servers[message.peer]} sent a result that is not due")
             channel.tally.received_bytes += wire.HEADER_BYTES + len(entry.body)
@@ -281,6 +375,19 @@ class Pipeline:
                 operation.decode(index, entry.body, entry.flags)
                 self._decoded(channel)
 
+    def _hear(self, entry: wire.Entry) -> None:
+        if entry.kind == wire.NOTE:
+            log.warning("%s", str(entry.body, errors="replace"))
+        elif entry.kind == wire.QUESTION:
+            answer = self.lookout.answer(entry.body, time.monotonic(), self._leaving)
+            self._tell_first_server(answer)
+        elif entry.kind == wire.IN_VAIN:
+            self._in_vain.add((entry.tensor, entry.turn))
+        elif entry.kind == wire.RETURNED and self._withdrawal:
+            self._withdrawal[0].returned(self._channels.by_tensor[entry.tensor], entry)
+        else:
+            raise JobError(f"a server sent {self._link.label} a message that makes no sense")
+
     def _all_decoded(self, channels: list[Channel]) -> None:
         for channel in channels:
             self._decoded(channel)
@@ -290,20 +397,33 @@ class Pipeline:
         channel.results_due -= 1
         if channel.results_due:
             return
-        operation = channel.line.popleft()
+        operation, problem = channel.current, None
         del channel.current  # it holds the caller's array
         channel.turn = (channel.turn + 1) % 2**32
-        problem = None
         try:
+            if operation.continues:
+                operation.prepare_next_round()
+                self._advance(channel)
+                return
             operation.end()
         except Error as error:
             problem = error
+        channel.line.popleft()
         self._unfinished.remove(operation)
         operation.outcome.settle(problem)
         if channel.line:
             self._advance(channel)
-        else:
-            self._busy.remove(channel)
+            return
+        self._busy.remove(channel)
+        if channel.made == 1 and operation.counted and not operation.has_state:
+            self._retire(self._channels.used_once(channel))
+
+    def _retire(self, channel: Channel | None) -> None:
+        if channel and not self._leaving:
+            for server in channel.defined:
+                count = len(channel.servers)
+                self._tell(server, channel, wire.header(wire.FORGET, 0, channel.tensor, count))
+            self._channels.retire(channel)
 
     def _check_deadline(self, now: float) -> None:
         timeout = self._settings.timeout
@@ -318,3 +438,7 @@ class Pipeline:
                 f"{self._link.label} waited {timeout:g} s (BPSCOMPRESS_TIMEOUT) to take its leave "
                 f"of {self._link.servers[min(self._unanswered)]}"
             )
+
+
+def _too_late(operation: Operation) -> Error:
+    return ConfigError(f"{operation.signature.name}: shutdown() has been called")

@@ -85,7 +85,7 @@ def round_of(record: bytearray) -> int:
 
 def pack(state: State, form: Form) -> list[Bytes]:
     """The record in pieces, which may be the state's own memory."""
-    arrays = [state.momentum] * form.momentum + [_settled(state)] * form.residual
+    arrays = [state.momentum] * form.momentum + [state.settled_residual()] * form.residual
     return [
         counters(state),
         *(
@@ -95,7 +95,7 @@ def pack(state: State, form: Form) -> list[Bytes]:
     ]
 
 
-def unpack(record: bytearray, form: Form) -> State:
+def unpack(record: bytearray | Bytes, form: Form) -> State:
     """The state takes the record's memory over."""
     round, rate = _HEADER.unpack_from(record)
     floats = _floats(record)
@@ -121,7 +121,7 @@ def refitted(saved: Held, states: Sequence[State], layout: Layout) -> list[State
         return np.asarray(np.concatenate(pieces))
 
     momentum = whole([state.momentum for state in states], layout.spec.mu is not None)
-    residual = whole([_settled(state) for state in states], layout.spec.ef)
+    residual = whole([state.settled_residual() for state in states], layout.spec.ef)
     return [
         State(
             states[0].round,
@@ -142,8 +142,9 @@ def merge(records: Iterable[bytearray], divisor: float) -> bytearray:
         total = _floats(first).astype(np.float64)
         for record in rest:
             total += _floats(record)
+        total /= divisor
         largest = np.finfo(np.float32).max
-        _floats(first)[:] = np.clip(total / divisor, -largest, largest)
+        _floats(first)[:] = np.clip(total, -largest, largest, out=total)
         return first
 
     result: bytearray = _kernels.in_standard_mode(merged)
@@ -163,14 +164,5 @@ def recut(pieces: Iterable[Bytes], sizes: Sequence[int]) -> Iterator[bytearray]:
         yield cut
 
 
-def _floats(record: bytearray) -> Array:
+def _floats(record: bytearray | Bytes) -> Array:
     return np.frombuffer(record, np.uint8)[_HEADER.size :].view(np.float32)
-
-
-def _settled(state: State) -> Array | Memory | None:
-    """The true residual, which onebit's kernel works out only as the next round reads it."""
-    if state.residual is None or not state.owed:
-        return state.residual
-    x, owed = on_host(state.residual), np.array([state.owed], np.uint32).view(np.float32)
-    settled: Array = _kernels.in_standard_mode(lambda: x - np.where(x < 0, -owed, owed))
-    return settled

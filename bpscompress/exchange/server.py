@@ -12,7 +12,8 @@ from ..compression.partition import choose_kernels
 from ..compression.state import State
 from ..transport.link import Bytes, ServerLink
 from . import wire
-from .aggregator import Aggregator, Round
+from .aggregator import Aggregator
+from .rounds import Round
 from .signature import SUM
 from .tasks import Tasks
 
@@ -75,6 +76,8 @@ class Server:
             complete += self._aggregator.receive(rank, data, time.monotonic())
             if len(data) >= wire.ACKNOWLEDGED_BYTES:
                 self._outbox[rank].append(wire.header(wire.RECEIPT))
+        while self._aggregator.replies:
+            self._link.send(*self._aggregator.replies.pop())
         for finished in complete:
             if self._summed + finished.cost > _SUMMED_BYTES:
                 self._flush()  # so that links and workers are busy while it runs

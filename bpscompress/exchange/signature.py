@@ -2,8 +2,8 @@
 
 import json
 import math
-from dataclasses import dataclass, fields
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ def _shared(value: Any) -> Any:
     return value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Signature:
     name: str
     call: str
@@ -55,10 +55,12 @@ class Signature:
     spec: str = "none"
     average: bool = False
     root: int | None = None
+    # Not a `cached_property`: before Python 3.12, all instances share a lock for those.
+    _layout: Layout | None = field(default=None, init=False, repr=False, compare=False)
 
-    @cached_property
+    @property
     def encoded(self) -> bytes:
-        values = [getattr(self, field.name) for field in fields(self)]
+        values = [getattr(self, name) for name in _FIELDS]
         return json.dumps(values, separators=(",", ":")).encode()
 
     @classmethod
@@ -89,20 +91,27 @@ class Signature:
             itemsize = named(self.dtype).itemsize
             _limits.check_size(self.name, self.shape, itemsize, self.partition_bytes)
 
-    @cached_property
+    @property
     def layout(self) -> Layout:
         """For a call in `WITH_LAYOUT`."""
+        if self._layout:
+            return self._layout
         dtype, size = named(self.dtype), math.prod(self.shape)
         spec = parse_recorded(self.name, self.spec).applied_to(dtype, size, self.min_compress_bytes)
         step = self.partition_bytes
         if spec == PLAIN and dtype != np.float16:  # which has a scale for each partition
             step = min(step, _PLAIN_BYTES)
-        return Layout(self.name, _shared(spec), dtype, size, step)
+        layout = Layout(self.name, _shared(spec), dtype, size, step)
+        object.__setattr__(self, "_layout", layout)
+        return layout
 
     def differences(self, who: str, other: "Signature", other_who: str) -> str:
-        names = ["call"] if self.call != other.call else [field.name for field in fields(self)]
+        names = ["call"] if self.call != other.call else _FIELDS
         return "; ".join(
             f"{_LABELS.get(name, name)} is {ours} on {who}, but {theirs} on {other_who}"
             for name in names
             if (ours := getattr(self, name)) != (theirs := getattr(other, name))
         )
+
+
+_FIELDS = [each.name for each in fields(Signature) if each.init]

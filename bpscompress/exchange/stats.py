@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 
-@dataclass
+@dataclass(slots=True)
 class Tally:
     """The running counts for one name, which only the pipeline's thread changes."""
 

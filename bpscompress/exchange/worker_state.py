@@ -85,9 +85,9 @@ def for_others(saved: Array) -> Array:
 def _read(job: Job, catalog: Catalog, key: str, name: str) -> _Tensor | None:
     if (found := catalog.state_of(name)) is None:
         return None
-    (held, states), trial = found, catalog.trial(name)
+    held, states = found
     own = [
-        state.read_kept(lambda copy: copy.trial is trial, form.record_of)
+        state.read_kept(lambda copy: copy.is_fallback, form.record_of)
         for state, form in zip(states, held.forms(on_server=False), strict=True)
     ]
     if not (round := records.round_of(own[0])):
@@ -95,7 +95,7 @@ def _read(job: Job, catalog: Catalog, key: str, name: str) -> _Tensor | None:
     served: dict[int, bytearray] = {}
     if held.layout.spec.ef:
         forms = held.forms(on_server=True)
-        if (unsent := catalog.history(name).restores) is not None:
+        if (unsent := catalog.unsent(name)) is not None:
             served = {i: bytearray(x) for i, x in unsent.items() if len(x) == forms[i].size}
         else:
             for i, state in job.served_states(name).items():
@@ -109,9 +109,9 @@ def _adopt(
     held, size = _renamed(saved.held, name), job.place.size
     states = list(map(records.unpack, saved.own, _own_forms(held, rank)))
     if rank != job.place.rank:
-        present, trial = catalog.state_of(name), catalog.trial(name)
+        present = catalog.state_of(name)
         if present and states[0].round == present[1][0].read_kept(
-            lambda copy: copy.trial is trial, lambda state: state.round
+            lambda copy: copy.is_fallback, lambda state: state.round
         ):
             return  # this worker has its own state of that moment
         states = [replace(state, residual=None) for state in states]

@@ -1,0 +1,54 @@
+"""The log's line on how a job's tensors travel."""
+
+from collections.abc import Mapping
+
+from .._log import counted, listed, log
+from .._settings import Settings
+from ..compression.spec import Spec
+from .catalog import Catalog, Form
+
+
+class Announcer:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._announced: set[Spec] = set()
+
+    def is_news(self, spec: Spec) -> bool:
+        return spec not in self._announced and (spec.lossy or not self._announced)
+
+    def announce(self, forms: Mapping[str, Form | None], settings: Settings, servers: int) -> None:
+        """A form of None is not known yet."""
+        specs = {name: self._catalog.foreseen(name, form) for name, form in forms.items()}
+        if self._announced:
+            news = {spec for spec in specs.values() if spec.lossy} - self._announced
+            forms = {name: form for name, form in forms.items() if specs[name] in news}
+        self._announced.update(specs.values())
+        if forms and settings.place.rank == 0:
+            log.info(
+                "%s, %s, %s kernels; %s",
+                counted(settings.place.size, "worker"),
+                counted(servers, "server") if servers else "no server",
+                self._catalog.kernels,
+                self._describe(forms, settings.min_compress_bytes),
+            )
+
+    def _describe(self, forms: Mapping[str, Form | None], threshold: int) -> str:
+        groups: dict[Spec, list[str]] = {}
+        exempt, sizes_unknown = 0, False
+        for name, form in forms.items():
+            spec = self._catalog.foreseen(name, form)
+            sizes_unknown |= form is None and spec.compressor != "none" and threshold > 0
+            if spec.lossy:
+                groups.setdefault(spec, []).append(name)
+            else:
+                exempt += 1
+        small = f"under {threshold:,} bytes (BYTEPS_MIN_COMPRESS_BYTES)"
+        if not groups:
+            asked = any(self._catalog.spec(name).compressor != "none" for name in forms)
+            return "nothing is compressed" + (f": every float tensor is {small}" if asked else "")
+        parts = [f"{spec} on {listed(names, 3)}" for spec, names in groups.items()]
+        if exempt:
+            parts.append(f"{counted(exempt, 'tensor')} uncompressed")
+        if sizes_unknown:
+            parts.append(f"no codec {small}")
+        return "; ".join(parts)

@@ -1,0 +1,122 @@
+"""The calls that bring every worker's bytes to all: arrays, objects and barriers."""
+
+import math
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from .. import _limits
+from .._errors import ConfigError
+from .._settings import Settings
+from ..compression.partition import Array
+from . import objects
+from .operations import Operation
+from .signature import Signature
+
+
+class Gather(Operation):
+    """Each partition holds the next stretch of every worker's bytes. Where their lengths are not
+    known, a round before that gathers them. The two are one call, so nothing can come between."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        own: Array,
+        rank: int,
+        workers: int,
+        units: int | None,
+        unit: int,
+    ) -> None:
+        """`own` has `units` of `unit` bytes. With None, no worker has anything."""
+        super().__init__(signature, 1)
+        self._own, self._rank, self._unit = own, rank, unit
+        self._step = max(signature.partition_bytes // workers, 1024)
+        self.continues = units is not None
+        if self.continues:
+            self._prepare(np.array([units], "<i8").view(np.uint8), [8] * workers)
+        else:
+            self._prepare(own, [0] * workers)
+
+    @property
+    def raw_bytes(self) -> int:
+        return 0 if self.continues else self._own.nbytes
+
+    def end(self) -> None:
+        pass
+
+    def prepare_next_round(self) -> None:
+        self.units = [int(each) for each in self.gathered.view("<i8")]
+        shape = sum(self.units), self._unit
+        _limits.check_size(self.signature.name, shape, 1, self.signature.partition_bytes)
+        self.continues = False
+        self._prepare(self._own, [count * self._unit for count in self.units])
+
+    def push_size(self, index: int) -> int:
+        return self._share(self._rank, index)
+
+    def cost(self, index: int) -> int:
+        return sum(self._share(rank, index) for rank in range(len(self._lengths)))
+
+    def encode(self, index: int, payload: memoryview) -> None:
+        payload[:] = self._flat[index * self._step :][: len(payload)].data
+
+    def decode(self, index: int, payload: memoryview, flags: int) -> None:
+        for rank in range(len(self._lengths)):
+            start, share = self._starts[rank] + index * self._step, self._share(rank, index)
+            self.gathered.data[start : start + share] = payload[:share]
+            payload = payload[share:]
+
+    def _prepare(self, own: Array, lengths: list[int]) -> None:
+        self._lengths, self._starts = lengths, [0, *accumulate(lengths)]
+        self.count = max(-(-max(lengths) // self._step), 1)
+        self.gathered = np.empty(self._starts[-1], np.uint8)
+        self.bind(own)
+
+    def _share(self, rank: int, index: int) -> int:
+        return min(max(self._lengths[rank] - index * self._step, 0), self._step)
+
+
+class Gathers:
+    def __init__(self, settings: Settings, trusted: bool, run: Callable[[Operation], None]) -> None:
+        """`run` submits an operation, and waits for it."""
+        self._place, self._partition_bytes = settings.place, settings.partition_bytes
+        self._trusted, self._run = trusted, run
+
+    def arrays(self, array: Array, name: str) -> Array:
+        array = np.atleast_1d(array)
+        dtype, rest = array.dtype.newbyteorder("="), array.shape[1:]
+        form = plain_dtype(name, dtype), (-1, *rest)
+        signature = Signature(name, "allgather", *form, self._partition_bytes)
+        own = np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)
+        done = self._gather(signature, own, len(array), math.prod(rest) * dtype.itemsize)
+        return done.gathered.view(dtype).reshape(sum(done.units), *rest)
+
+    def objects(self, value: Any, name: str, root: int | None = None) -> list[Any]:
+        """Every worker's value in rank order, or the root's alone."""
+        call = "allgather_object" if root is None else f"broadcast_object from worker {root}"
+        senders = range(self._place.size) if root is None else [root]
+        signature = Signature(name, call, "object", (), self._partition_bytes)
+        data = objects.dumps(value, self._trusted) if self._place.rank in senders else b""
+        done = self._gather(signature, np.frombuffer(data, np.uint8), len(data))
+        bounds = list(pairwise([0, *accumulate(done.units)]))
+        return [
+            objects.loads(done.gathered[slice(*bounds[rank])].tobytes(), self._trusted, rank)
+            for rank in senders
+        ]
+
+    def barrier(self, name: str) -> None:
+        signature = Signature(name, "barrier", "object", (), self._partition_bytes)
+        self._gather(signature, np.empty(0, np.uint8), None)
+
+    def _gather(self, signature: Signature, own: Array, units: int | None, unit: int = 1) -> Gather:
+        operation = Gather(signature, own, self._place.rank, self._place.size, units, unit)
+        self._run(operation)
+        return operation
+
+
+def plain_dtype(name: str, dtype: np.dtype[Any]) -> str:
+    if dtype.hasobject or not dtype.itemsize:
+        raise ConfigError(f"{name}: an array of {dtype} needs broadcast_object or allgather_object")
+    return str(dtype)

@@ -1,0 +1,147 @@
+"""Where workers meet before they save or load, wherever each of them was interrupted.
+
+The work is done by a thread of its own, which no signal reaches. The caller only waits, and keeps
+saying so. A call that is interrupted before all have met is therefore as if it had not been made,
+and one that is interrupted later still runs to its end.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from threading import RLock, Thread, get_ident
+from typing import Any
+
+from .._errors import ConfigError, Error, JobError
+from .._log import log
+from . import stalls, threads
+from .gathers import Gathers
+from .operations import Operation
+from .outcome import Outcome
+from .pipeline import Pipeline
+
+_NAME = "save_state() or load_state()"
+_RENEWAL_SECONDS, _LAPSE_SECONDS = 0.05, 0.5
+# A signal reaches workers at different moments. Those that have had it wait this many renewals
+# before they take another's routine call for the counterpart of theirs,
+_ATTEMPTS = 40
+# and this long before they count as blocked.
+_PATIENCE_SECONDS = 30.0
+
+
+@dataclass
+class Meeting:
+    gathers: Gathers
+    withdrawn: list[Operation]  # these go back in line afterwards
+    nested: bool  # the caller may be in the middle of another of our functions
+
+    def gather(self, value: Any, root: int | None = None) -> list[Any]:
+        return self.gathers.objects(value, _NAME, root)
+
+
+@dataclass
+class _Call:
+    kind: str
+    work: Callable[[Meeting], None]
+    nested: bool  # in a signal's handler
+    interrupted: bool  # by an exception, so the calls before it will not be waited for
+    thread: int = field(default_factory=get_ident)
+    renewed: float = 0.0
+    outcome: Outcome = field(default_factory=Outcome)
+
+
+class Meetings:
+    def __init__(self, pipeline: Pipeline, gathers: Gathers) -> None:
+        self._pipeline, self._gathers = pipeline, gathers
+        self._turn = RLock()
+        self._latest: _Call | None = None
+        self._bell: SimpleQueue[bool] = SimpleQueue()
+        pipeline.ended.then(lambda _: self._bell.put(False))
+        # Started now, since a handler at exit may not start one.
+        Thread(target=self._serve, name="bpscompress-checkpoints", daemon=True).start()
+
+    def attend(self, kind: str, work: Callable[[Meeting], None], cut_short: bool) -> Error | None:
+        """Has `work` run once all workers have come. `cut_short` says that the last wait was."""
+        nested = threads.interrupts_something(_outside_of_ours())
+        call = _Call(kind, work, nested, not nested and (cut_short or bool(sys.exc_info()[0])))
+        with self._turn:
+            try:
+                while not call.outcome.done:
+                    if self._pipeline.ended.done:
+                        return self._pipeline.ended.error
+                    if call.nested or call.interrupted:
+                        self._pipeline.lookout.patience = _PATIENCE_SECONDS
+                    call.renewed, self._latest = time.monotonic(), call
+                    self._bell.put(True)
+                    call.outcome.wait(_RENEWAL_SECONDS)
+            finally:
+                self._latest = None
+                self._pipeline.lookout.patience = stalls.PATIENCE_SECONDS
+        return call.outcome.error
+
+    def _serve(self) -> None:
+        while self._bell.get():
+            try:
+                if self._wanted() and (met := self._meet()):
+                    self._hold(*met)
+            except Error:  # the job has ended, which the caller sees for itself
+                return
+            except Exception as error:
+                log.debug("a checkpoint failed", exc_info=True)
+                self._pipeline.abort(f"failed to save or load its state: {error!r}")
+                return
+
+    def _wanted(self) -> _Call | None:
+        call = self._latest
+        waits = call and time.monotonic() - call.renewed < _LAPSE_SECONDS
+        return call if call and waits and not call.outcome.done else None
+
+    def _meet(self) -> tuple[_Call, bool] | None:
+        """Returns the call to carry out, and whether the program has given its earlier ones up."""
+        self._gathers.barrier(_NAME)
+        for _ in range(_ATTEMPTS):
+            call = self._wanted()
+            word = call and (call.kind, call.nested, call.interrupted)
+            words = self._gathers.objects(word, _NAME)
+            if call is None or None in words:
+                return None
+            if len({(kind, nested or interrupted) for kind, nested, interrupted in words}) == 1:
+                break
+            time.sleep(_RENEWAL_SECONDS)
+        assert call is not None
+        kinds, nested, interrupted = zip(*words, strict=True)
+        if other := next((rank for rank, kind in enumerate(kinds) if kind != kinds[0]), None):
+            text = f"worker 0 called {kinds[0]}, but worker {other} called {kinds[other]}"
+            call.outcome.settle(ConfigError(text))
+            return None
+        return call, any(interrupted) and not any(nested)
+
+    def _hold(self, call: _Call, given_up: bool) -> None:
+        """Does the call's work, with no other call under way on any worker."""
+        meeting, problem = Meeting(self._gathers, [], call.nested), None
+        names = sorted({name for each in meeting.gather(self._pipeline.hold()) for name in each})
+        made = meeting.gather(self._pipeline.made(names)) if names else []
+        common = dict(zip(names, map(min, zip(*made, strict=True)), strict=True))
+        refused = []
+        for operation in self._pipeline.withdraw(common):
+            if given_up and operation.thread in (call.thread, None):
+                operation.undo()
+                refused.append(operation)
+            else:
+                meeting.withdrawn.append(operation)
+        try:
+            call.work(meeting)
+        except JobError:
+            raise
+        except Error as error:
+            problem = error
+        self._pipeline.go_on(meeting.withdrawn, refused)
+        call.outcome.settle(problem)
+
+
+def _outside_of_ours() -> Any:
+    frame: Any = sys._getframe()
+    while frame and str(frame.f_globals.get("__name__")).startswith("bpscompress."):
+        frame = frame.f_back
+    return frame

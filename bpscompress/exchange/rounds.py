@@ -1,0 +1,105 @@
+"""One partition's round on a server: its pushes, and what each worker gets of them."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..compression.partition import Partition
+from ..compression.state import Trial
+from ..transport.link import Bytes
+from . import records, reductions, wire
+from .signature import COLLECT, DEAL, LOAD, SAVE, SUM, Signature
+
+_SOME_TRIAL = Trial()  # only workers know which are kept
+
+
+@dataclass(slots=True)
+class Round:
+    """One partition's pushes in one turn."""
+
+    tensor: int
+    index: int
+    turn: int
+    signature: Signature
+    opened: float
+    payloads: dict[int, memoryview] = field(default_factory=dict)  # by rank
+    rate: float | None = None
+    flags: int = 0  # those that any push has
+    needed: bool = False  # by a call that is not optional
+    partition: Partition | None = None  # for a call with a layout, once all have pushed
+    traced: dict[int, float] = field(default_factory=dict)  # by rank: when its push came
+    closed: float = 0.0
+    summed: tuple[float, float] = 0.0, 0.0  # from when to when
+    cost: int = 0  # the bytes that its sum spans
+
+    def header(self, length: int, flags: int = 0) -> bytes:
+        return wire.header(wire.RESULT, length, self.tensor, self.index, self.turn, flags)
+
+    def times(self, rank: int) -> bytes:
+        """The entry that tells a worker who traces this round what took how long here."""
+        body = wire.MOMENTS.pack(self.traced[rank], self.closed, *self.summed)
+        return wire.header(wire.TIMES, len(body), self.tensor, self.index, self.turn) + body
+
+    def reduce(self) -> memoryview:
+        """The result's entry. Any thread may run this: no other round touches the partition."""
+        payloads = [self.payloads.pop(rank) for rank in range(len(self.payloads))]
+        if self.partition is None:
+            return self._joined(payloads)
+        state, takes_back = self.partition.state, bool(self.flags & wire.TAKES_BACK)
+        if self.signature.call == SAVE:
+            return self._joined(records.pack((takes_back and state.before) or state, self._record))
+        if self.signature.call == LOAD:
+            self.partition.load(records.unpack(payloads[0], self._record))
+            return self._joined([])
+        entry = wire.allocate(wire.HEADER_BYTES + self.partition.payload_size)
+        body = entry[wire.HEADER_BYTES :]
+        began = time.monotonic()
+        state.open_round(takes_back, _SOME_TRIAL if self.flags & wire.TENTATIVE else None)
+        flags = reductions.add_up(self.signature, self.partition, payloads, self.rate, body)
+        self.summed = began, time.monotonic()
+        entry[: wire.HEADER_BYTES] = self.header(len(body), flags)
+        return entry
+
+    def share(self, entry: memoryview, rank: int, workers: int) -> Bytes:
+        """What one worker gets of the result's entry."""
+        call = self.signature.call
+        if rank == self.signature.root or (rank > 0 and call in (COLLECT, SAVE)):
+            return self.header(0)
+        if call == DEAL:
+            length = (len(entry) - wire.HEADER_BYTES) // max(workers - 1, 1)
+            return self._joined([entry[wire.HEADER_BYTES + (rank - 1) * length :][:length]])
+        return entry
+
+    def restore(self, by_rank: dict[int, bytearray]) -> None:
+        """Goes on from the workers' saved states. Only the worker that summed this partition has
+        its residual. Without that, the one here stays if it is of the same round."""
+        assert self.partition is not None
+        record = max((by_rank[rank] for rank in sorted(by_rank)), key=len)
+        form = self._record
+        form = form if len(record) == form.size else form._replace(residual=False)
+        if len(record) != form.size:
+            raise ValueError(f"the saved state for {self} has the wrong length")
+        saved, own = records.unpack(record, form), self.partition.state
+        if not 0 <= (saved.rate or 0) < math.inf:
+            raise ValueError(f"the saved rate for {self} is past the limits")
+        same = (each for each in (own.before, own) if each and each.round == saved.round)
+        self.partition.state = saved if form.residual else next(same, saved)
+
+    def due(self, rank: int) -> int:
+        """The length that a push must have, for a call with a layout."""
+        assert self.partition is not None
+        if self.signature.call == SUM:
+            return self.partition.payload_size
+        return self._record.size if self.signature.call == LOAD and rank == 0 else 0
+
+    @property
+    def _record(self) -> records.Form:
+        assert self.partition is not None
+        return records.Form.of(self.signature.layout.spec, self.partition.size, on_server=True)
+
+    def _joined(self, parts: Sequence[Bytes]) -> memoryview:
+        return memoryview(b"".join([self.header(sum(map(len, parts))), *parts]))
+
+    def __str__(self) -> str:
+        return f"{self.signature.name!r} in round {self.turn}"

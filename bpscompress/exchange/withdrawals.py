@@ -1,0 +1,65 @@
+"""Takes calls that not every worker has made out of their lines, and their pushes off the servers.
+
+Only the pipeline's thread uses this.
+"""
+
+from collections.abc import Mapping
+
+from .._errors import Error
+from . import wire
+from .channel import Channel, Channels
+from .operations import Operation
+from .outbound import Outbound
+
+
+class Withdrawal:
+    """No worker may make a call meanwhile, or a round could end while a push is taken from it."""
+
+    def __init__(self, channels: Channels, outbound: Outbound, common: Mapping[str, int]) -> None:
+        """`common` has, by name, the number of calls that every worker has made."""
+        self.taken: list[Operation] = []  # in the order they were made, for each name
+        self._channels, self._outbound, self._common = channels, outbound, common
+        self._returns_due: dict[Channel, int] | None = None
+
+    def advance(self) -> bool:
+        """Returns whether the common calls have ended, and the others have been taken out."""
+        busy = self._channels.busy
+        if self._returns_due is None:
+            if not self._outbound.idle or any(
+                channel.made - len(channel.line) < self._common[channel.name] for channel in busy
+            ):
+                return False
+            self._returns_due = {each: each.results_due for each in busy if each.results_due}
+            for channel in list(busy):
+                self._ask_back(channel)
+                self.taken += self._channels.clear(channel)
+        return not self._returns_due
+
+    def returned(self, channel: Channel, entry: wire.Entry) -> None:
+        assert self._returns_due is not None
+        if (pushed := channel.current.pushed) is not None:
+            pushed[entry.partition] = entry.body
+        self._returns_due[channel] -= 1
+        if not self._returns_due[channel]:
+            del self._returns_due[channel], channel.current
+
+    def _ask_back(self, channel: Channel) -> None:
+        if channel.results_due:
+            channel.tally.raw_bytes -= channel.current.raw_bytes
+            flags = 0
+            if channel.current.has_state:
+                flags, channel.current.pushed = wire.SEND_BACK, {}
+            for index, server in enumerate(channel.servers[: channel.current.count]):
+                entry = wire.header(wire.WITHDRAW, 0, channel.tensor, index, channel.turn, flags)
+                self._outbound.send(server, entry)
+
+
+def refuse(operations: list[Operation]) -> None:
+    # In a framework's engine, the arrays that are still to come may depend on the others.
+    for operation in sorted(operations, key=lambda each: each.ready):
+        operation.outcome.settle(
+            Error(
+                f"{operation.signature.name}: this call was withdrawn, since not every worker had "
+                "made it when they saved or loaded their state"
+            )
+        )

@@ -1,0 +1,103 @@
+"""Interrupts workers at chosen points, and reads what they then save."""
+
+import json
+import os
+import random
+import signal
+import struct
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import bpscompress as bps
+
+
+class Stop(BaseException):
+    pass
+
+
+class Interrupter:
+    """Each worker counts the points where Python runs signal handlers, up to a seeded number. The
+    first to get there signals the others, as a launcher would, and each is interrupted once."""
+
+    def __init__(self, handler):
+        self._handler, self._armed, self._left = handler, False, 0
+        self._others = set(bps.allgather_object(os.getpid())) - {os.getpid()}
+        signal.signal(signal.SIGUSR1, self._signalled)
+
+    def count(self, program):
+        self._left = 0
+        self._run(program)
+        return min(bps.allgather_object(-self._left))
+
+    def run(self, program, points, seed):
+        time.sleep(0.01)  # for the last run's signals
+        bps.barrier()
+        base = random.Random(seed).randrange(points)
+        self._left = 1 + base + random.Random(f"{seed}/{bps.rank()}").randrange(points // 8)
+        self._left, self._armed = min(self._left, points * 9 // 10), True
+        bps.barrier()
+        result = self._run(program)
+        while self._armed:
+            signal.raise_signal(signal.SIGUSR1)
+        return result
+
+    def _run(self, program):
+        sys.setprofile(self._step)
+        try:
+            return program()
+        finally:
+            sys.setprofile(None)
+
+    def _step(self, frame, event, _):
+        if event in ("call", "c_return"):
+            self._left -= 1
+            if not self._left:
+                signal.raise_signal(signal.SIGUSR1)
+
+    def _signalled(self, _, frame):
+        if not self._armed:
+            return
+        self._armed = False
+        if _in_wake(frame):
+            self._armed, self._left = True, 1
+            return
+        for pid in self._others:
+            os.kill(pid, signal.SIGUSR1)
+        self._handler()
+
+
+def _in_wake(frame):
+    """`Sockets.wake` holds a lock that the pipeline's thread needs."""
+    while frame and frame.f_code.co_qualname != "Sockets.wake":
+        frame = frame.f_back
+    return bool(frame)
+
+
+def stop():
+    raise Stop
+
+
+def read_checkpoint(folder):
+    """By name, a record for each worker and then the servers', as docs/formats.md lays them out."""
+    data = Path(folder, "bpscompress.state").read_bytes()
+    (length,) = struct.unpack_from("<Q", data, 12)
+    manifest, at, found = json.loads(data[20 : 20 + length]), 20 + length, {}
+    for end in range(manifest["workers"] + 1):
+        for tensor in manifest["tensors"]:
+            arrays = {"m": []} if "momentum" in tensor["compression"] else {}
+            arrays = (arrays if end < manifest["workers"] else {}) | {"e": []}
+            counters, size, step = set(), tensor["size"], tensor["partition_size"]
+            for start in range(0, size, step):
+                counters.add(struct.unpack_from("<Qd", data, at))
+                at += 16
+                for pieces in arrays.values():
+                    pieces.append(np.frombuffer(data, "<f4", min(step, size - start), at))
+                    at += pieces[-1].nbytes
+            ((round, rate),) = counters
+            record = {key: np.concatenate(pieces) for key, pieces in arrays.items()}
+            found.setdefault(tensor["name"], []).append(record | {"round": round, "rate": rate})
+    assert at == len(data) - 32
+    return found
