@@ -24,7 +24,8 @@ inline bool encode(const Format& format, const Input in, uint8_t* body) {
   for (size_t i = 0, n = format.n; i < n; ++i) {
     double x = load(in.data, i) * in.scale / in.divisor;
     if (in.momentum) {
-      in.momentum[i] = in.mu * in.momentum[i] + static_cast<float>(x);
+      const float old = in.old_momentum ? in.old_momentum[i] : in.momentum[i];
+      in.momentum[i] = in.mu * old + static_cast<float>(x);
       x += in.mu * in.momentum[i];
     }
     finite &= std::isfinite(x);

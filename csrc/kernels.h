@@ -41,6 +41,9 @@ struct Input {
   // here. The true residual is x - (x < 0 ? -owed : owed), settled as the next round reads it.
   float* owed = nullptr;
   uint32_t sender = 0;  // 0 for a server, else the rank plus 1: each has its own dithering noise
+  // If set, `encode` reads the state from these, and only writes to `momentum` and `residual`. A
+  // round that may be taken back thus leaves the old state whole without a pass to copy it.
+  const float *old_momentum = nullptr, *old_residual = nullptr;
 };
 
 // data = decoded / divisor * scale, added to what is there if `add` is set.

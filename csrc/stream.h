@@ -7,9 +7,12 @@ class Source {
  public:
   // `keep` receives x, and may be the residual or null.
   BPS_INLINE Source(const Input& in, float* keep)
-      : data_(in.data), type_(in.type), momentum_(in.momentum),
-        residual_(in.residual == in.data ? nullptr : in.residual),
-        keep_(keep == in.data ? nullptr : keep), scale_(float(in.scale)),
+      : data_(in.data), type_(in.type),
+        old_momentum_(in.old_momentum ? in.old_momentum : in.momentum),
+        residual_(in.old_residual          ? in.old_residual
+                  : in.residual == in.data ? nullptr
+                                           : in.residual),
+        momentum_(in.momentum), keep_(keep == in.data ? nullptr : keep), scale_(float(in.scale)),
         divisor_(float(in.divisor)), mu_(in.mu), ratio_(in.ratio),
         owed_(Floats{} + (owing && in.residual && in.owed ? *in.owed : 0)),
         usual_(type_ == Type::float32 && divisor_ == 1),
@@ -53,7 +56,7 @@ class Source {
   }
 
   BPS_INLINE void prefetch_state(size_t i) const {
-    if (momentum_) prefetch_group(momentum_, i * 4);
+    if (momentum_) prefetch_group(old_momentum_, i * 4);
     if (residual_) prefetch_group(residual_, i * 4);
   }
 
@@ -70,7 +73,7 @@ class Source {
   template <bool advance>
   BPS_INLINE Group with_state(size_t i, size_t count, Group x) const {
     if (momentum_) {
-      Group m = load(momentum_, Type::float32, i, count);
+      Group m = load(old_momentum_, Type::float32, i, count);
       BPS_EACH(v) m.at[v] = mu_ * m.at[v] + x.at[v];
       BPS_EACH(v) x.at[v] += mu_ * m.at[v];
       if (advance) store(momentum_, Type::float32, i, count, m);
@@ -98,7 +101,8 @@ class Source {
 
   const void* data_;
   Type type_;
-  float *momentum_, *residual_, *keep_;
+  const float *old_momentum_, *residual_;
+  float *momentum_, *keep_;
   float scale_, divisor_, mu_, ratio_;
   Floats owed_;
   bool usual_, prefetching_;

@@ -43,6 +43,8 @@ class Kernel:
         residual: NDArray[Any] | None,
         owed_bits: int,
         sender: int,
+        old_momentum: NDArray[Any] | None = ...,
+        old_residual: NDArray[Any] | None = ...,
     ) -> tuple[bool, int]: ...
     def reduce(
         self,

@@ -136,7 +136,8 @@ cdef class Kernel:
         return type
 
     def encode(self, data, str type, payload, uint32_t round, double scale, double divisor,
-               float mu, momentum, float ratio, residual, uint32_t owed_bits, uint32_t sender):
+               float mu, momentum, float ratio, residual, uint32_t owed_bits, uint32_t sender,
+               old_momentum=None, old_residual=None):
         """Returns whether x was finite, and what is now owed to the residual.
 
         That crosses as a float32's bits: out here a conversion might flush a denormal.
@@ -145,7 +146,7 @@ cdef class Kernel:
         memcpy(&owed, &owed_bits, 4)
         cdef size_t n = self.format.n
         cdef Input source
-        cdef Buffer m, e
+        cdef Buffer m, e, old_m, old_e
         cdef bool finite
         source.type = self.array_type(type)
         cdef Buffer x = borrow(data, PyBUF_SIMPLE, n * width(source.type))
@@ -155,9 +156,15 @@ cdef class Kernel:
         if momentum is not None:
             m = borrow_state(momentum, n)
             source.momentum = <float*>m.view.buf
+            if old_momentum is not None:
+                old_m = borrow_state(old_momentum, n)
+                source.old_momentum = <float*>old_m.view.buf
         if residual is not None:
             e = borrow_state(residual, n)
             source.residual = <float*>e.view.buf
+            if old_residual is not None:
+                old_e = borrow_state(old_residual, n)
+                source.old_residual = <float*>old_e.view.buf
         if n < LONG_CALL:
             finite = encode(self.set, self.format, source, round, <uint8_t*>out.view.buf)
         else:

@@ -39,6 +39,8 @@ cdef extern from "payload.h" namespace "bps" nogil:
         float* residual
         float* owed
         uint32_t sender
+        const float* old_momentum
+        const float* old_residual
 
     cdef cppclass Output:
         void* data
