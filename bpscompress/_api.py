@@ -136,7 +136,7 @@ def save_state(folder: str | os.PathLike[str]) -> None:
     """Saves residuals, momenta, rounds and rates, of all workers and servers.
 
     Every worker calls this, and only rank 0 writes. A checkpoint that the folder held stays whole
-    until the new one is.
+    until the new one is. It may be called after an interrupt, or from a signal's handler.
     """
     checkpoints.save(current(), folder)
 

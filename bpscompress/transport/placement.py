@@ -32,17 +32,17 @@ def read_request(fields: Any) -> PlacementRequest:
 
 class Placer:
     def __init__(self, servers: int) -> None:
-        self._placements: dict[str, Placement] = {}
+        self._placements: dict[str, tuple[int, ...]] = {}  # the tensor, and then the servers
         self._loads: defaultdict[bool, list[int]] = defaultdict(lambda: [0] * servers)
 
     def place(self, request: PlacementRequest) -> Placement:
         if len(self._placements) >= _limits.NAMES and request.name not in self._placements:
             raise OverflowError(f"more names than the limit of {_limits.NAMES:,}")
-        fresh = Placement(request.name, len(self._placements), [])
-        placement = self._placements.setdefault(request.name, fresh)
+        tensor, *servers = self._placements.get(request.name) or [len(self._placements)]
         loads = self._loads[request.recurring]
-        for cost in request.costs[len(placement.servers) :]:
+        for cost in request.costs[len(servers) :]:
             lightest = loads.index(min(loads))
             loads[lightest] += cost
-            placement.servers.append(lightest)
-        return placement._replace(servers=list(placement.servers))
+            servers.append(lightest)
+        self._placements[request.name] = tensor, *servers
+        return Placement(request.name, tensor, servers)
