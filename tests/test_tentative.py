@@ -109,6 +109,29 @@ def test_with_servers_loading_the_present_or_after_load_state_loses_nothing(jobs
     assert_unbroken(jobs.run(work, 2, 2, **SMALL_PARTITIONS))
 
 
+def test_a_worker_that_alone_has_loaded_a_state_draws_the_others_positions_again(jobs):
+    def work():
+        bps.declare("w", compressor="randomk", k=10, ef="none")
+        bps.push_pull(np.ones(100, "f4"), "w")
+        early = worker_state.save(current(), {"w": "w"})
+        for _ in range(3):
+            bps.push_pull(np.ones(100, "f4"), "w")
+        if bps.rank() == 0:
+            worker_state.load(current(), {"w": "w"}, early)
+        return [bps.push_pull(np.ones(100, "f4"), "w").sum() for _ in range(4)][1:]
+
+    assert jobs.run(work, BYTEPS_MIN_COMPRESS_BYTES=0) == [[10] * 3] * 2
+
+
+def test_float64_keeps_its_momentum_through_tentative_rounds(alone):
+    bps.declare("w", momentum="nesterov", mu=0.5)
+    results = []
+    for value in (1, 100, 1, 1):
+        results.append(tentative(np.full(3, value, "f8"), "w").wait()[0])
+        current().keep(["w"] * (value == 1))
+    assert results == [1.5, 150.25, 1.75, 1.875]
+
+
 def drain(name="w", size=20):
     return sum(bps.push_pull(np.zeros(size, "f4"), name) for _ in range(60))
 

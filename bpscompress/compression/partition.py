@@ -3,6 +3,7 @@
 import hashlib
 import math
 import mmap
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +18,14 @@ from . import _kernels
 from .codec import BUILT_IN, find_codec, plain_spelling
 from .dtypes import CUDA_TYPES, kernel_type
 from .spec import PLAIN, SPARSE, Spec
-from .state import State, on_host
+from .state import Start, State, on_host
 from .user_kernel import UserKernel
 
 Array = NDArray[Any]
 
 _LARGEST_RATIO = float(np.finfo(np.float32).max)
 _OWN_PAGES_BYTES = 65536
+_ROUND = struct.Struct("<8xI")  # in a payload's header
 
 
 def choose_kernels(forced: str | None) -> str:
@@ -102,9 +104,16 @@ class Partition:
         lr: float | None,
         scale: float = 1.0,
         divisor: float = 1.0,
+        start: Start | None = None,
     ) -> None:
         """Runs a round on the partition's contiguous elements, and fills `payload`."""
-        state, momentum = self.state, None
+        state, momentum, old = self.state, None, []
+        if start:
+            # A kernel that rewrites all of the state can read it from the copy in the same pass.
+            rewrites = lr != 0 and not isinstance(self._kernel, UserKernel)
+            if (source := state.open_round(start, copies=not rewrites)) and rewrites:
+                arrays = source.momentum, source.residual
+                old = [each if isinstance(each, np.ndarray) else None for each in arrays]
         if self._spec.mu is not None and self._sender:
             momentum = state.momentum = self._here(state.momentum)
         finite, state.owed = self._kernel.encode(
@@ -119,8 +128,17 @@ class Partition:
             *self._feedback(lr),
             state.owed,
             self._sender,
+            *old,
         )
         state.advance(lr, finite)
+
+    def follow(self, result: memoryview) -> None:
+        """Counts rounds as the server does. A worker's own count is off if it alone has loaded a
+        state, or has sat rounds out, and random-k would then draw other positions than the rest."""
+        if len(result) >= _ROUND.size:
+            (ended,) = _ROUND.unpack_from(result)
+            if ended != (self.state.round - 1) % 2**32:
+                self.state.round = ended + 1
 
     def state_before(
         self, x: Array, payload: memoryview, lr: float | None, scale: float, old_rate: float | None

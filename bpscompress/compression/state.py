@@ -1,8 +1,8 @@
 """What a partition remembers between rounds, and how a round is taken back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,15 @@ class Trial:
     """Stands for one tentative round of a name."""
 
     kept: bool = False
+    extended: bool = False  # the next round builds on it, and they are kept or taken back together
+
+
+class Start(NamedTuple):
+    """How a round stands to the one before it, if that was tentative and has not been kept."""
+
+    takes_back: bool = False
+    extends: bool = False
+    trial: Trial | None = None  # if the round is tentative itself
 
 
 @dataclass(slots=True)
@@ -51,6 +60,11 @@ class State:
     def kept(self) -> "State":
         return self.before if self.before and self.on_trial else self
 
+    def start_for(self, trial: Trial | None) -> Start:
+        """On a worker."""
+        extends = bool(self.before and self.before.trial and self.before.trial.extended)
+        return Start(self.on_trial and not extends, self.on_trial and extends, trial)
+
     def become(self, other: "State") -> None:
         """Takes its values into the arrays that are here, so that memory is not needed twice."""
         self.before = None
@@ -64,17 +78,24 @@ class State:
         )
         self.owed = 0
 
-    def open_round(self, takes_back: bool, trial: Trial | None = None) -> None:
-        """Takes the last round back if asked to. With a `trial`, the coming round is tentative."""
-        if takes_back and self.before:
-            self._copy(self.before)
-            self.before.trial = trial or self.before.trial
-        elif trial:
-            spare, self.before = self.before or State(), None
-            spare._copy(self)
-            spare.trial, self.before = trial, spare
-        if not trial:
+    def open_round(self, start: Start, copies: bool = True) -> "State | None":
+        """Makes this the state that the coming round starts from.
+
+        Without `copies`, the arrays on the host are only made ready to be written. Their values
+        are then in the state that this returns, if it returns one.
+        """
+        source = self.before if start.takes_back else None
+        if self.before and (start.takes_back or start.extends):
+            self.before.trial = start.trial or self.before.trial
+        elif start.trial:
+            spare = self.before or State()
+            source = self.before = replace(self, before=None, trial=start.trial)
+            self.momentum, self.residual = spare.momentum, spare.residual
+        if source:
+            self._copy(source, copies)
+        if not start.trial:
             self.before = None
+        return source
 
     def advance(self, lr: float | None, finite: bool) -> None:
         self.round += 1
@@ -104,17 +125,17 @@ class State:
         result = read(self)
         return read(before) if (before := self.before) and is_wanted(before) else result
 
-    def _copy(self, source: "State") -> None:
+    def _copy(self, source: "State", copies: bool = True) -> None:
         self.round, self.rate, self.owed = source.round, source.rate, source.owed
-        self.momentum = _copied(source.momentum, self.momentum)
-        self.residual = _copied(source.residual, self.residual)
+        self.momentum = _copied(source.momentum, self.momentum, copies)
+        self.residual = _copied(source.residual, self.residual, copies)
 
 
 def on_host(floats: Floats) -> NDArray[Any]:
     return floats.to_host().view(np.float32) if isinstance(floats, Memory) else floats
 
 
-def _copied(source: Floats | None, room: Floats | None) -> Floats | None:
+def _copied(source: Floats | None, room: Floats | None, copies: bool) -> Floats | None:
     """Uses the room if it is in the right place, since fresh pages cost more than the copy."""
     if source is None:
         return None
@@ -124,6 +145,7 @@ def _copied(source: Floats | None, room: Floats | None) -> Floats | None:
         room.start_copy_of(source)
         return room
     if not isinstance(room, np.ndarray):
-        return source.copy()
-    np.copyto(room, source)
+        room = np.empty_like(source)
+    if copies:
+        np.copyto(room, source)
     return room

@@ -135,6 +135,10 @@ class Catalog:
         if trial := self._trials.get(name):
             trial.kept = True
 
+    def extend(self, name: str) -> None:
+        if trial := self._trials.get(name):
+            trial.extended = True
+
     def unsent(self, name: str) -> dict[int, Bytes] | None:
         """The records that the servers are to go on from, by partition."""
         return self._restores.get(name)

@@ -33,6 +33,8 @@ _ERRORS = {kind.__name__: kind for kind in (Error, ConfigError, PayloadError)}
 def save(job: Job, folder: Any) -> None:
     job.check()
     job.catalog.report_unclaimed()
+    for keep in filter(None, (each() for each in job.before_saving)):
+        keep()
     job.meet("save_state", partial(_save, job, folder, deepcopy(job.notes)))
 
 
@@ -55,7 +57,8 @@ class _Snapshot:
 
     @property
     def round(self) -> int:
-        return self._states[0].round - 1 if self._withdrawn else self._states[0].kept.round
+        state, undone = self._states[0], self._withdrawn and not self._withdrawn.trial
+        return state.round - 1 if undone else state.kept.round
 
     @property
     def on_trial(self) -> bool:
@@ -91,7 +94,7 @@ def _snapshots(job: Job, meeting: Meeting) -> list[_Snapshot]:
     if worker_that_differs(with_rounds=True):
         rounds = meeting.gather({each.held.layout.name: each.round for each in found})
         for each in found:
-            if any(theirs.get(each.held.layout.name) == each.round + 1 for theirs in rounds):
+            if any(theirs.get(each.held.layout.name, 0) > each.round for theirs in rounds):
                 each.keep()
         if rank := worker_that_differs(with_rounds=False):
             raise ConfigError(
@@ -159,7 +162,6 @@ def _load(job: Job, folder: Any, undeclared: Error | None, meeting: Meeting) -> 
         except OSError as error:
             job.fail(f"could not read the checkpoint in {folder} to its end: {error}")
         job.notes = manifest.notes
-        job.loads += 1
 
 
 def _replace_state(

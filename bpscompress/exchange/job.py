@@ -52,9 +52,10 @@ class Job:
     ) -> None:
         """`own_server` gives the one in this process, right after each joining."""
         self.pid = _pid
-        self.resumes = self.loads = 0  # how often it was resumed, and loaded a checkpoint
+        self.resumes = 0
         self._on_failure, self._own_server = on_failure, own_server
         self.before_loading: list[WeakMethod[Callable[[], None]]] = []  # they update declarations
+        self.before_saving: list[WeakMethod[Callable[[], None]]] = []  # they keep applied rounds
         self.lock = RLock()  # for the catalog
         self.catalog = Catalog(settings)
         self._rest = RLock()  # held while a front end reads or replaces state
@@ -151,6 +152,11 @@ class Job:
         with self.lock:
             for name in names:
                 self.catalog.keep(name)
+
+    def extend(self, name: str) -> None:
+        """The name's next round builds on its tentative one, and is kept or taken back with it."""
+        with self.lock:
+            self.catalog.extend(name)
 
     def announce(self, forms: Mapping[str, Form | None]) -> None:
         """Says in one line how these tensors travel, unless all of that has been said."""

@@ -16,7 +16,7 @@ _PLAIN, _PICKLED, _REFUSED = b"J", b"P", b"!"
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict)}
 _BUFFERS = {kind.__name__: kind for kind in (bytes, bytearray)}
-_NEEDS_SECRET = "needs pickle, which is used only when BPSCOMPRESS_SECRET is set"
+_NEEDS_SECRET = "needs pickle, which is not used when BPSCOMPRESS_INSECURE is set"
 
 
 class _NotPlain(Exception):

@@ -10,7 +10,7 @@ import numpy as np
 from .._errors import Error
 from ..compression import _kernels, cuda
 from ..compression.partition import Array, Partition
-from ..compression.state import State, Trial
+from ..compression.state import Start, State, Trial
 from ..device.arrays import DeviceArray
 from ..transport.link import Bytes
 from . import wire
@@ -105,6 +105,7 @@ class Operation(ABC):
 
 class Sum(Operation):
     trial: Trial | None = None
+    _start: Start | None = None
 
     def __init__(
         self,
@@ -145,9 +146,11 @@ class Sum(Operation):
         if self.has_state and not self.pushed:
             # Settled here, by the pipeline's thread, since a call may be made and never submitted.
             state = self._partitions[0].state
-            self._takes_back, self._old_rate = state.on_trial, state.kept.rate
+            start = self._start = state.start_for(self.trial)
+            self._old_rate = state.rate if start.extends else state.kept.rate
             self.flags &= wire.OPTIONAL
-            self.flags |= wire.TAKES_BACK * self._takes_back | wire.TENTATIVE * bool(self.trial)
+            self.flags |= wire.TAKES_BACK * start.takes_back | wire.EXTENDS * start.extends
+            self.flags |= wire.TENTATIVE * bool(self.trial)
             self.restores = self._unsent.get(self.signature.name)
 
     def states_before(self) -> Iterator[State]:
@@ -168,19 +171,24 @@ class Sum(Operation):
     def undo(self) -> None:
         for each, state in zip(self._partitions, self.states_before() if self.pushed else ()):  # noqa: B905
             each.state.become(state)
-            if self._takes_back:  # the servers have yet to hear of that
-                each.state.open_round(False, Trial())
+            if self.flags & (wire.TAKES_BACK | wire.EXTENDS):  # the servers have yet to go back
+                each.state.open_round(Start(trial=Trial()))
         super().undo()
 
     def encoding(self, index: int, payload: memoryview) -> cuda.Encoding:
         array = self._array
         assert isinstance(array, DeviceArray)
-        return cuda.Encoding(self._opened(index), array, payload, self.rate, self._prescale)
+        partition = self._partitions[index]
+        if self._start:
+            partition.state.open_round(self._start)
+        return cuda.Encoding(partition, array, payload, self.rate, self._prescale)
 
     def decoding(self, index: int, payload: memoryview) -> cuda.Decoding:
         array = self._array
         assert isinstance(array, DeviceArray)
         partition = self._partitions[index]
+        if self.has_state:
+            partition.follow(payload)
         return cuda.Decoding(partition, array, payload, self._divisor, self._postscale)
 
     def push_size(self, index: int) -> int:
@@ -193,14 +201,17 @@ class Sum(Operation):
         if self.pushed:
             payload[:] = self.pushed[index]
             return
-        partition = self._opened(index)
-        partition.encode(self._flat[partition.span], payload, self.rate, self._prescale)
+        partition = self._partitions[index]
+        x = self._flat[partition.span]
+        partition.encode(x, payload, self.rate, self._prescale, start=self._start)
 
     def decode(self, index: int, payload: memoryview, flags: int) -> None:
         partition = self._partitions[index]
         out = (self._flat if self._out is None else self._out)[partition.span]
         if not partition.decode(payload, out, self._divisor, self._postscale):
             partition.state.restart()
+        if self.has_state:
+            partition.follow(payload)
         if flags & wire.OVERFLOW:
             self._overflowed = True
 
@@ -214,12 +225,6 @@ class Sum(Operation):
             )
         if not self.on_device and self._out is None:
             super().end()
-
-    def _opened(self, index: int) -> Partition:
-        partition = self._partitions[index]
-        if self.has_state:
-            partition.state.open_round(self._takes_back, self.trial)
-        return partition
 
 
 class Broadcast(Operation):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..compression.partition import Partition
-from ..compression.state import Trial
+from ..compression.state import Start, Trial
 from ..transport.link import Bytes
 from . import records, reductions, wire
 from .signature import COLLECT, DEAL, LOAD, SAVE, SUM, Signature
@@ -55,7 +55,8 @@ class Round:
         entry = wire.allocate(wire.HEADER_BYTES + self.partition.payload_size)
         body = entry[wire.HEADER_BYTES :]
         began = time.monotonic()
-        state.open_round(takes_back, _SOME_TRIAL if self.flags & wire.TENTATIVE else None)
+        trial = _SOME_TRIAL if self.flags & wire.TENTATIVE else None
+        state.open_round(Start(takes_back, bool(self.flags & wire.EXTENDS), trial))
         flags = reductions.add_up(self.signature, self.partition, payloads, self.rate, body)
         self.summed = began, time.monotonic()
         entry[: wire.HEADER_BYTES] = self.header(len(body), flags)

@@ -13,6 +13,7 @@ DEFINE, PUSH, RESULT, RECEIPT, TIMES, NOTE, RESTORE = 1, 2, 3, 4, 5, 6, 7
 WITHDRAW, RETURNED, IN_VAIN, FORGET, BLOCKED, QUESTION, COUNTS = 8, 9, 10, 11, 12, 13, 14
 # Flags of a push, the first two from rank 0 alone; of a result; and of a withdrawal.
 RATE_HERE, RATE_IN_FILE, TRACED, TENTATIVE, TAKES_BACK, OPTIONAL = 1, 2, 4, 8, 16, 32
+EXTENDS = 64
 OVERFLOW = 1
 SEND_BACK = 1
 

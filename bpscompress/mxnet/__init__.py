@@ -13,6 +13,7 @@ from .._api import (
     push_pull,
     push_pull_async,
     rank,
+    save_state,
     size,
     stats,
 )
@@ -30,7 +31,6 @@ from ._functions import (
     broadcast_parameters,
     byteps_declare_tensor,
     byteps_push_pull,
-    save_state,
     suspend,
 )
 from ._optimizer import DistributedOptimizer

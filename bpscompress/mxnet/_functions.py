@@ -1,6 +1,5 @@
 """BytePS's and Horovod's functions on NDArrays."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ from .._errors import ConfigError
 from .._front.interface import check_same_names, declare_if_set, name_for
 from .._lifecycle import current
 from .._lifecycle import suspend as core_suspend
-from . import _engine, _gradients, _replicas
+from . import _engine, _replicas
 from ._engine import NDArray
 from ._import import mx
 
@@ -20,14 +19,6 @@ def suspend() -> None:
         core_suspend()
     finally:
         _engine.forget_failures()
-
-
-def save_state(folder: str | os.PathLike[str]) -> None:
-    """Saves residuals, momenta, rounds and rates, of all workers and servers. Every worker calls
-    this, and only rank 0 writes."""
-    for gradients in _gradients.of_all_trainers(current()):
-        gradients.keep_applied()
-    _api.save_state(folder)
 
 
 def byteps_declare_tensor(name: str, **attributes: Any) -> None:

@@ -54,6 +54,7 @@ class Gradients:
         self._watched_in = job.resumes  # no round outlasts its job
         self.foreign = False  # another trainer has found that they came from unequal weights
         _live.add(self)
+        job.before_saving.append(WeakMethod(self.keep_applied))
 
     @property
     def has_begun(self) -> bool:
@@ -149,7 +150,7 @@ class Gradients:
 
     def keep_applied(self) -> None:
         """As far as this worker can tell alone."""
-        if self._watched_in == self.job.resumes:
+        if self._watched_in == self.job.resumes and not self.claim.passed_on:
             self.job.keep([self.names[i] for i in self._watched if self._has_changed(i)])
 
     def save(self) -> Array | None:

@@ -7,6 +7,7 @@ back, so that nothing of them stays in a residual or a momentum.
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
+from weakref import WeakMethod
 
 from .._errors import ConfigError
 from ..compression.spec import Spec
@@ -37,6 +38,7 @@ class Pending:
         # has applied, only a change in the weights themselves can show that.
         self._stepped: set[Tensor] = set()
         self._unstepped: dict[Tensor, Any] = {}
+        job.before_saving.append(WeakMethod(self.look_at_weights))
 
     def __contains__(self, param: Tensor) -> bool:
         return param in self._results
@@ -84,7 +86,7 @@ class Pending:
 
     def build_on(self, param: Tensor) -> None:
         """The next round's input includes this result, so the two stand or fall together."""
-        self._job.keep([self._results[param].name])
+        self._job.extend(self._results[param].name)
 
     def apply(self, params: Iterable[Tensor]) -> None:
         """An optimizer is about to update these with their gradients."""
