@@ -57,23 +57,13 @@ class Interrupter:
             if not self._left:
                 signal.raise_signal(signal.SIGUSR1)
 
-    def _signalled(self, _, frame):
+    def _signalled(self, *_):
         if not self._armed:
             return
         self._armed = False
-        if _in_wake(frame):
-            self._armed, self._left = True, 1
-            return
         for pid in self._others:
             os.kill(pid, signal.SIGUSR1)
         self._handler()
-
-
-def _in_wake(frame):
-    """`Sockets.wake` holds a lock that the pipeline's thread needs."""
-    while frame and frame.f_code.co_qualname != "Sockets.wake":
-        frame = frame.f_back
-    return bool(frame)
 
 
 def stop():

@@ -131,7 +131,9 @@ def _discard(ticket: int) -> None:
     own computation failed. Peers must then neither wait for it nor apply what the array holds."""
     if (unstarted := _pushed.get(ticket)) and ticket not in _started:
         job, operation, _, _ = unstarted
-        job.pipeline.abort(f"could not compute {operation.signature.name!r}: an operator failed")
+        name = operation.signature.name
+        if not operation.outcome.done:  # as one that was withdrawn is
+            job.pipeline.abort(f"could not compute {name!r}: an operator failed")
         del _pushed[ticket]
     _started.discard(ticket)
 
@@ -203,7 +205,7 @@ def _settle_before_fork() -> None:
 
 def forget_failures() -> None:
     """A failure marks many arrays, and a later read or MXNet's exit would raise it again."""
-    with suppress(JobError):
+    with suppress(Error):
         mx.nd.waitall()
 
 

@@ -4,8 +4,8 @@ import math
 import os
 import resource
 import sys
+import weakref
 from contextlib import suppress
-from threading import Lock
 from typing import Any, cast
 
 import zmq
@@ -133,7 +133,9 @@ class Sockets:
         self._door: door.Door | None = None
         self._alarm, self._bell = os.pipe()
         self._poller.register(self._alarm, zmq.POLLIN)
-        self._ringing, self._closed, self._bell_lock = False, False, Lock()
+        self._ringing = self._closed = False
+        for end in (self._alarm, self._bell):  # open for as long as anyone can call `wake`
+            weakref.finalize(self, os.close, end).atexit = False
 
     def listener(self, *, data: bool, fd: int | None = None) -> Socket:
         """A socket to `bind`, and to `watch` when the caller is ready for its messages."""
@@ -203,34 +205,28 @@ class Sockets:
         if self._door:
             self._door.look(self._door.monitor in ready)
         if self._alarm in ready:
-            with self._bell_lock:
-                os.read(self._alarm, 1)
-                self._ringing = False
+            os.read(self._alarm, 4096)
+        self._ringing = False  # even with nothing read: an exception may have cut a `wake` short
         if self._gate in ready:
             self._check_keys()
         return ready
 
     def wake(self) -> None:
-        if self._ringing:
-            return
-        with self._bell_lock:
-            if not self._ringing and not self._closed:
-                self._ringing = True
-                os.write(self._bell, b"\0")
+        """Takes no lock, since a signal's handler may run here and wait for the woken thread."""
+        if not self._ringing:
+            self._ringing = True
+            os.write(self._bell, b"\0")
 
     def close(self, *, flush: bool) -> None:
         """With `flush`, last words get a moment to leave."""
-        with self._bell_lock:
-            if self._closed:
-                return
-            self._closed = True
+        if self._closed:
+            return
+        self._closed = True
         for socket in self._open:
             socket.disable_monitor()
         for socket in self._open:
             socket.close(linger=_FAREWELL_MS if flush else 0)
         self._context.term()
-        os.close(self._alarm)
-        os.close(self._bell)
         for endpoint in self._endpoints:
             forks.release(endpoint)
 
