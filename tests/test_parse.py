@@ -33,6 +33,8 @@ from reference import CODECS, STATEFUL
         {"compressor": "topk", "k": 0.01, "ef": "vanilla", "scaling": True, "partition": "linear"}
         | {"normalize": "max", "seed": 2020, "bits": 4, "block": 256},
         "topk,k=1%,ef=vanilla",
+        "top-k 1%",
+        "topk 0.01",
         "compressor = topk; momentum= k = 0.01  ef=vanilla",
     ],
 )

@@ -27,7 +27,7 @@ def push(name):
 def test_a_batch_too_many_before_a_barrier_names_both_calls(cluster):
     def work():
         for _ in range(3 + bps.rank()):
-            push("w")
+            bps.push_pull(np.ones(10**6), "w")  # so large that ZeroMQ starts a thread to free it
         bps.barrier()
 
     roles = cluster.everyone(work)

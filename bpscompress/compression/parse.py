@@ -176,7 +176,8 @@ def _split(text: str) -> list[tuple[str, str]]:
     text = re.sub(r"=\s+(?!\s|\w+=)", "=", re.sub(r"\s+=", "=", text))
     for word in re.findall(r"[^\s,;]+", text):
         key, equals, value = word.partition("=")
-        pairs.append((key, value) if equals else ("compressor", word))
+        bare = "k" if re.fullmatch(r"[\d.]+(e-?\d+)?%?", word) else "compressor"  # as in "topk 1%"
+        pairs.append((key, value) if equals else (bare, word))
     if sum(key == "compressor" for key, _ in pairs) > 1:  # as in "topk fp16"
         pairs = [
             ("values" if key == "compressor" and "values" in _alias(value) else key, value)

@@ -53,9 +53,9 @@ class Aggregator:
             ) from None
         return complete
 
-    def states_of(self, tensor: int) -> dict[int, State]:
-        partitions = self._partitions.copy().items()
-        return {key[1]: each.state for key, (_, each) in partitions if key[0] == tensor}
+    def states_of(self, tensor: int, count: int) -> dict[int, State]:
+        found = ((index, self._partitions.get((tensor, index))) for index in range(count))
+        return {index: each[1].state for index, each in found if each}
 
     def leave(self, rank: int) -> None:
         self._left.add(rank)

@@ -125,7 +125,13 @@ class Job:
 
     def meet(self, kind: str, work: Callable[[Meeting], None]) -> None:
         """Has `work` run on every worker, with no other call under way."""
-        error = self._meetings.attend(kind, work, self._cut_short)
+
+        def in_step(meeting: Meeting) -> None:
+            if meeting.given_up:  # calls without a name are matched by these counts
+                self._calls.clear()
+            work(meeting)
+
+        error = self._meetings.attend(kind, in_step, self._cut_short)
         self._cut_short = False
         self._raise(error)
 
@@ -142,10 +148,10 @@ class Job:
             with self.lock:
                 yield self.catalog
 
-    def served_states(self, name: str) -> dict[int, State]:
+    def served_states(self, name: str, count: int) -> dict[int, State]:
         """By partition, for those that are summed in this process."""
         number = self.pipeline.number_of(name)
-        return self._server.states_of(number) if self._server and number is not None else {}
+        return self._server.states_of(number, count) if self._server and number is not None else {}
 
     def keep(self, names: Iterable[str]) -> None:
         """The results of these names' tentative rounds have been used."""

@@ -35,6 +35,7 @@ class Meeting:
     gathers: Gathers
     withdrawn: list[Operation]  # these go back in line afterwards
     nested: bool  # the caller may be in the middle of another of our functions
+    given_up: bool  # an exception has cut the program short, at any point on each worker
 
     def gather(self, value: Any, root: int | None = None) -> list[Any]:
         return self.gathers.objects(value, _NAME, root)
@@ -119,7 +120,7 @@ class Meetings:
 
     def _hold(self, call: _Call, given_up: bool) -> None:
         """Does the call's work, with no other call under way on any worker."""
-        meeting, problem = Meeting(self._gathers, [], call.nested), None
+        meeting, problem = Meeting(self._gathers, [], call.nested, given_up), None
         names = sorted({name for each in meeting.gather(self._pipeline.hold()) for name in each})
         made = meeting.gather(self._pipeline.made(names)) if names else []
         common = dict(zip(names, map(min, zip(*made, strict=True)), strict=True))

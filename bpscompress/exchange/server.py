@@ -61,9 +61,9 @@ class Server:
             self._tasks.stop()
             self._link.close()
 
-    def states_of(self, tensor: int) -> dict[int, State]:
+    def states_of(self, tensor: int, count: int) -> dict[int, State]:
         """By partition. Any thread may call this."""
-        return self._aggregator.states_of(tensor)
+        return self._aggregator.states_of(tensor, count)
 
     def _turn(self) -> None:
         messages = self._link.poll(0.25)

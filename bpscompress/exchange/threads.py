@@ -22,6 +22,7 @@ _HELPERS = (
     "tensorboard.summary.writer.",
     "torch.utils.data._utils.pin_memory",
     "tqdm._monitor",
+    "zmq.utils.garbage",
 )
 # Where a thread waits for another to give it work, or to end.
 _IDLE = {

@@ -98,7 +98,7 @@ def _read(job: Job, catalog: Catalog, key: str, name: str) -> _Tensor | None:
         if (unsent := catalog.unsent(name)) is not None:
             served = {i: bytearray(x) for i, x in unsent.items() if len(x) == forms[i].size}
         else:
-            for i, state in job.served_states(name).items():
+            for i, state in job.served_states(name, len(forms)).items():
                 served[i] = state.read_kept(lambda copy: copy.round == round, forms[i].record_of)
     return _Tensor(_renamed(held, key), own, served)
 

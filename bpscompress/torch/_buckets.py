@@ -11,6 +11,9 @@ from ._tensors import Ready
 
 _Contents = list[tuple[Entry, Tensor | Ready]]
 
+# For an optimizer that the script has made, in as many passes as none steps.
+_SEARCHES = 3
+
 
 def named_in(ddp: Any) -> list[tuple[str, Tensor]]:
     """Without the parameters that the script has told DDP to leave alone."""
@@ -28,7 +31,8 @@ class Buckets:
         self._sent: set[Entry] = set()  # those that DDP has handed over in this pass
         trained = (param for _, param in named_in(ddp) if param.requires_grad)
         self._in_buckets = set(map(self._entry_of, trained))  # until a pass has shown them
-        self._knows_the_last = self._has_begun = False
+        self._knows_the_last = False
+        self._searches_left = _SEARCHES
         self._end = _backward.PassEnd()
         self._used: set[Tensor] | None = None
         if ddp.find_unused_parameters or ddp.static_graph:
@@ -76,17 +80,20 @@ class Buckets:
             self._end.await_it(self._gradients_ended)
 
     def find_optimizers(self) -> None:
-        """A script may make and load its optimizer at any time before the first pass."""
-        if not self._has_begun:
+        """A script may make and load its optimizer after the hook, or make it anew."""
+        if self.gradients.last_stepper and self.gradients.last_stepper():
+            self._searches_left = _SEARCHES
+        elif self._searches_left:
             _steps.find_optimizers(self.gradients)
 
     def _begin(self) -> None:
-        self.find_optimizers()
-        self._has_begun = True
+        if not self._sent and self.gradients.round is None:
+            self.find_optimizers()
+            self._searches_left = max(self._searches_left - 1, 0)
 
     def _arriving(self, param: Tensor) -> None:
         self.gradients.note_scaler()
-        self.gradients.pending.is_held(param)
+        self.gradients.pending.arriving(param)
 
     def _arrived(self, param: Tensor) -> None:
         if self._used is not None and param.grad is not None:
@@ -175,7 +182,9 @@ class Buckets:
         rest = [e for e in entries.values() if e.param.requires_grad and e not in self._in_buckets]
         if not rest:
             return
-        own = [entry.param.grad is not None and _backward.is_running() for entry in rest]
+        # An optimizer's other parameters may be in another DDP model, which has exchanged them.
+        done, in_pass = self.gradients.pending.is_just_a_result, _backward.is_running()
+        own = [in_pass and entry.param.grad is not None and not done(entry.param) for entry in rest]
         for entry, has, wanted in zip(rest, own, *self.gradients.anywhere(own), strict=True):
             if wanted:
                 param = entry.param

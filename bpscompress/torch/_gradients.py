@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from weakref import WeakMethod, WeakValueDictionary
+from weakref import WeakMethod, WeakValueDictionary, ref
 
 from .._errors import ConfigError
 from .._front import succession
@@ -61,6 +61,7 @@ class Gradients:
         self.round: TensorRound | None = None
         self.pending = Pending(job)
         self.exchanged = False  # since the last step, and with no further pass
+        self.last_stepper: ref[Any] | None = None
         self._has_warned = False
 
         self._find_groups()
@@ -105,7 +106,8 @@ class Gradients:
             )
         self._scaler = scaler
 
-    def applying(self, entries: Iterable[Entry]) -> None:
+    def applying(self, optimizer: Any, entries: Iterable[Entry]) -> None:
+        self.last_stepper = ref(optimizer)
         self.pending.apply(entry.param for entry in entries)
         self.exchanged = self._has_seen_pass = False
 

@@ -6,17 +6,17 @@ back, so that nothing of them stays in a residual or a momentum.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar
-from weakref import WeakMethod
+from typing import ClassVar
+from weakref import WeakMethod, ref
 
 from .._errors import ConfigError
 from ..compression.spec import Spec
 from ..exchange.job import Job
+from ._by_hand import Copies, Updates
 from ._import import Tensor, torch
 
 # These give a result of zeros only when there is nothing to send.
 _NEVER_MISS = ("none", "onebit", "quantize", "topk")
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(slots=True)
@@ -24,7 +24,9 @@ class _Result:
     name: str
     has_state: bool
     was_zero: bool  # so that zeros do not show that it was thrown away
+    tensor: ref[Tensor]
     refusal: str | None = None  # why no step may apply it
+    added_to: bool = False  # by a later pass
 
 
 class Pending:
@@ -33,11 +35,9 @@ class Pending:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._results: dict[Tensor, _Result] = {}
-        self._steps_at_exchange = 0
-        # A script may also update the weights by hand. For those whose last result no optimizer
-        # has applied, only a change in the weights themselves can show that.
-        self._stepped: set[Tensor] = set()
-        self._unstepped: dict[Tensor, Any] = {}
+        self._steps_at: dict[Tensor, int] = {}  # of each one's last exchange
+        self._stepped: set[Tensor] = set()  # those whose last result an optimizer has applied
+        self._updates, self._copies = Updates(), Copies()
         job.before_saving.append(WeakMethod(self.look_at_weights))
 
     def __contains__(self, param: Tensor) -> bool:
@@ -55,22 +55,38 @@ class Pending:
     def add(self, param: Tensor, name: str, spec: Spec, result: Tensor) -> None:
         was_zero = spec.compressor not in _NEVER_MISS and is_zero(result)
         refusal = self._results[param].refusal if param in self._results else None
-        self._results[param] = _Result(name, spec.ef or spec.mu is not None, was_zero, refusal)
-        self._steps_at_exchange = Pending.steps
+        has_state = spec.ef or spec.mu is not None
+        self._results[param] = _Result(name, has_state, was_zero, ref(result), refusal)
+        same_step, self._steps_at[param] = self._is_same_step(param), Pending.steps
+        if has_state:
+            self._copies.note(param, result, same_step)
         if param not in self._stepped and (spec.lossy or spec.mu is not None):
-            self._unstepped[param] = fingerprint(param)
+            self._updates.watch(param, result)
 
     def is_held(self, param: Tensor, trust_zeros: bool = False) -> bool:
         """Whether the gradient still holds a result. If it was zeroed, the result is dropped."""
         if param not in self._results:
             return False
         self.look_at_weights()
-        self._unstepped.clear()
+        self._updates.forget()
         if (result := self._results.get(param)) is None:
             return False
         if param.grad is None or ((trust_zeros or not result.was_zero) and is_zero(param.grad)):
             self._forget(param)
         return param in self._results
+
+    def arriving(self, param: Tensor) -> None:
+        """A pass is about to add to the gradient."""
+        if self.is_held(param):
+            self._results[param].added_to = True
+
+    def is_just_a_result(self, param: Tensor) -> bool:
+        return param in self._results and not self._results[param].added_to
+
+    def replaced(self) -> list[Tensor]:
+        """Those whose gradient is now another tensor than the result."""
+        pairs = self._results.items()
+        return [p for p, result in pairs if p.grad is not None and p.grad is not result.tensor()]
 
     def drop(self, params: Iterable[Tensor]) -> None:
         self.look_at_weights()
@@ -80,7 +96,7 @@ class Pending:
     def refuse(self, param: Tensor, reason: str) -> None:
         """A pass has spoilt this result. If another optimizer has stepped since the exchange, the
         pass was probably for that one, so the error waits to see whether the result is applied."""
-        if Pending.steps == self._steps_at_exchange:
+        if self._is_same_step(param):
             raise ConfigError(reason)
         self._results[param].refusal = reason
 
@@ -92,9 +108,10 @@ class Pending:
         """An optimizer is about to update these with their gradients."""
         params = list(params)
         self._stepped.update(params)
+        self._updates.stepped(params)
         applied = []
         for param in params:
-            self._unstepped.pop(param, None)
+            self._copies.applying(param)
             if (result := self._results.get(param)) is None or param.grad is None:
                 continue
             can_tell = (result.has_state or result.refusal) and not result.was_zero
@@ -111,13 +128,17 @@ class Pending:
         self._job.keep(result.name for result in results if result)
 
     def look_at_weights(self) -> None:
-        if any(fingerprint(param) != then for param, then in self._unstepped.items()):
-            self.keep(self._unstepped)
-            self._unstepped.clear()
+        self.keep(self._updates.take_updated())
+
+    def _is_same_step(self, param: Tensor) -> bool:
+        """Whether no optimizer has stepped since its last exchange."""
+        return self._steps_at.get(param) == Pending.steps
 
     def _forget(self, param: Tensor) -> None:
+        if self._copies.are_added_back and self._is_same_step(param):
+            self.build_on(param)
         del self._results[param]
-        self._unstepped.pop(param, None)
+        self._updates.forget(param)
         self._stepped.discard(param)
 
 
@@ -133,11 +154,3 @@ def is_zero(tensor: Tensor) -> bool:
             return False
         start, stop = stop, 8 * stop
     return True
-
-
-def fingerprint(tensor: Tensor) -> tuple[int, ...]:
-    """The sum of its bits shows a sparse change, and a sample shows a dense one that cancels."""
-    tensor = tensor.detach().to_dense()
-    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    bits = real.reshape(-1).view(_INTEGERS[real.element_size()])
-    return int(bits.sum(dtype=bits.dtype)), *bits[:: len(bits) // 16 + 1].tolist()

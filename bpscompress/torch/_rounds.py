@@ -3,15 +3,16 @@
 import gc
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from threading import RLock
 from typing import Any
 
 from .._errors import ConfigError
 from .._lifecycle import current, is_initialized
 from . import _backward
+from ._by_hand import fingerprint
 from ._gradients import Entry, Gradients
 from ._import import Tensor, torch
-from ._pending import fingerprint
 from ._together import Moment, optimizers_of
 
 # By a parameter's id. A newer optimizer exchanges the parameters that it shares with an older one.
@@ -36,6 +37,7 @@ class Rounds:
         self._passes = 0
         self._has_stepped = self._is_in_ddp = False
         self._caught_up = False  # some workers got the last result in backward(), and some later
+        self._served: weakref.WeakSet[Rounds] = weakref.WeakSet()  # have stepped with it
         self._arrivals: Counter[Entry] = Counter()  # in this pass
         self._most_arrivals: dict[Entry, int] = {}  # in any pass so far
         self._witness: dict[Tensor, int] = {}  # one gradient's version after the last pass
@@ -85,7 +87,9 @@ class Rounds:
                 )
             if other.gradients.exchanged and other.gradients.pending.all_unset:
                 other._start_again()
-        if due := [each for each in involved if not each.gradients.exchanged]:
+            if other.gradients.exchanged and not (other._is_in_ddp or other._caught_up):
+                other._look_at_replaced()
+        if due := [each for each, own in involved.items() if not each._has_result_for(self, own)]:
             self._all.exchange(self.gradients.job, [*due], "step" if stepping else "synchronize")
         for each in involved if stepping else ():
             if each._caught_up:
@@ -96,6 +100,7 @@ class Rounds:
         self._has_stepped = True
         for each, params in self._involved().items():
             each._passes = 0
+            each._served.add(self)
             for param in params:
                 if (gradient := param.grad) is not None:
                     each._applied[param] = weakref.ref(gradient), gradient._version
@@ -118,6 +123,7 @@ class Rounds:
             self._all.exchange(self.gradients.job, [self], "synchronize")
         self.gradients.round, self.gradients.exchanged = None, False
         self._passes, self._caught_up = 0, False
+        self._served.clear()
         self._arrivals.clear()
 
     def _lend(self, param: Tensor, newer: Any) -> None:
@@ -126,11 +132,27 @@ class Rounds:
         for hook in self._hooks.pop(param, ()):
             hook.remove()
 
+    def _has_result_for(self, stepper: "Rounds", params: list[Tensor]) -> bool:
+        """One that another optimizer has applied still serves those that share its parameters."""
+        shares = bool(self._served) and stepper not in self._served and not self._is_in_ddp
+        return self.gradients.exchanged or (shares and any(p.grad is not None for p in params))
+
+    def _look_at_replaced(self) -> None:
+        """The script has made new gradients from the results, or has put its own in their place.
+        Only the latter differ between workers, and need an exchange."""
+        if (replaced := self.gradients.pending.replaced()) and not self._are_same(replaced):
+            self.gradients.pending.drop(replaced)
+            self.gradients.exchanged = False
+
+    def _are_same(self, params: Iterable[Tensor]) -> bool:
+        params = set(params)
+        gradients = (p.grad for p in self.gradients.entries if p in params and p.grad is not None)
+        own, name = hash(tuple(map(fingerprint, gradients))), f"{self.gradients.claim.names}/same()"
+        return len(set(self.gradients.job.gather_objects(own, name))) == 1
+
     def _check_same_gradients(self) -> None:
         self._caught_up = False
-        own = [fingerprint(p.grad) for p in self.gradients.entries if p.grad is not None]
-        name = f"{self.gradients.claim.names}/same()"
-        if len(set(self.gradients.job.gather_objects(hash(tuple(own)), name))) > 1:
+        if not self._are_same(self.gradients.entries):
             raise ConfigError(
                 "a worker had too few backward passes, so it got the average only in step(), and "
                 "the others have clipped or changed theirs since. The replicas would drift apart; "
@@ -174,6 +196,7 @@ class Rounds:
                 )
                 return
             self.gradients.exchanged = False
+            self._served.clear()
             self.gradients.note_scaler()
             self._all.in_pass(self.gradients.job)
             entry = self.gradients.entries[param]
@@ -238,6 +261,7 @@ class Rounds:
             [moment == "backward", moment == "step"],
         )
         self._caught_up, self._passes = all(moments), 0
+        self._served.clear()
         passes, rests = sum(reached), {}
         for entry, wanted, in_parts in zip(entries, present, late_anywhere, strict=True):
             if wanted and entry not in under_way:

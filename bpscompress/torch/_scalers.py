@@ -6,7 +6,7 @@ the scaler's class is patched, in ways that change nothing for other optimizers.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._backward import at_end_of_task
@@ -46,13 +46,19 @@ def _marking(plain: Any) -> Any:
     @functools.wraps(plain)
     def scale(scaler: Any, outputs: Any) -> Any:
         scaled = plain(scaler, outputs)
-        if scaled is not outputs:
-            for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
-                if isinstance(loss, Tensor) and loss.requires_grad:
-                    loss.register_hook(functools.partial(_pass_begins, scaler))
-        return scaled
+        return scaled if scaled is outputs else _marked(scaler, scaled)
 
     return scale
+
+
+def _marked(scaler: Any, loss: Any) -> Any:
+    if isinstance(loss, Iterator):
+        return (_marked(scaler, each) for each in loss)
+    if isinstance(loss, list | tuple):
+        return type(loss)(_marked(scaler, each) for each in loss)
+    if isinstance(loss, Tensor) and loss.requires_grad:
+        loss.register_hook(functools.partial(_pass_begins, scaler))
+    return loss
 
 
 @uncompiled

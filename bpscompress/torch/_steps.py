@@ -47,7 +47,7 @@ def applying(optimizer: Any) -> None:
                         "first, or set the parameter's byteps_momentum_type = 'none'"
                     )
                 entry.shared = True
-        gradients.applying(entries)
+        gradients.applying(optimizer, entries)
 
 
 @functools.cache

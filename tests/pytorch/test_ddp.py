@@ -55,6 +55,23 @@ def test_a_distributed_optimizer_in_ddp_exchanges_once_and_compressed(two, first
     assert_replicas_match([first_ranks, second_ranks], without_ddp, 0)
 
 
+def test_one_optimizer_over_two_ddp_models_and_a_loose_parameter_exchanges_each_once(two):
+    def run(in_ddp):
+        net, gain = n.mlp(), nn.Parameter(torch.ones(10))
+        optimizer = bps.DistributedOptimizer(
+            torch.optim.SGD([*net.parameters(), gain], 0.1, 0.9),
+            compression_params="topk k=20% momentum=nesterov",
+        )
+        first, last = (DistributedDataParallel(x) if in_ddp else x for x in (net[:2], net[2]))
+        for step in range(4):
+            optimizer.zero_grad()
+            n.loss_of(lambda x: gain * last(first(x)), *n.share(step)).backward()
+            optimizer.step()
+        return np.r_[n.weights(net), gain.detach()]
+
+    assert_replicas_match(two.run(lambda: run(True)), two.run(lambda: run(False))[0], 0)
+
+
 @pytest.mark.parametrize("why", ["hook already", "lacks 2.weight", "op=Sum", "several"])
 def test_where_the_two_cannot_share_an_exchange_the_error_says_what_to_write(two, why):
     def work():

@@ -56,3 +56,17 @@ def test_what_is_saved_is_what_an_unbroken_run_has_after_some_step(two, tmp_path
             assert [each["round"] for each in records] == [round] * 3
             assert_array_equal([each["e"] for each in records], [each["e"] for each in expected])
     assert len(rounds) > 1
+
+
+@pytest.mark.xdist_group("torch")
+def test_calls_without_a_name_still_match_after_the_save(two, tmp_path):
+    def work():
+        try:
+            if bps.rank() == 0:
+                bps.allreduce_async(torch.ones(3))
+            stop()
+        except Stop:
+            bps.save_state(tmp_path)
+        return float(bps.allreduce(torch.tensor(2.0 * bps.rank())))
+
+    assert two.run(work) == [1, 1]

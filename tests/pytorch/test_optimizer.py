@@ -400,6 +400,7 @@ def test_optimizers_that_share_parameters_both_step_on_one_exchange(two, order, 
                     optimizers[each].zero_grad()
                 sum(n.loss_of(models[each], *data(step)) for each in turn).backward()
                 for each in turn:
+                    nn.utils.clip_grad_norm_(models[each].parameters(), 1e9)
                     optimizers[each].step()
         if way != "alone":
             raw = [x.raw_bytes for name, x in bps.stats().tensors.items() if "0.bias" in name]

@@ -108,6 +108,20 @@ def test_from_rank_0s_state_dict_the_momentum_is_kept(two, way, who):
     assert_replicas_match(resumed(two, run), alone)
 
 
+def test_the_hook_finds_an_optimizer_that_is_made_anew_in_mid_run(two):
+    def work():
+        model, _ = with_hook(net := n.mlp(), "topk k=5%")
+        n.train(model, optimizer := n.sgd(net), 3)
+        saved = stored((net.state_dict(), optimizer.state_dict()))
+        expected = n.train(model, optimizer, range(3, 6))
+        optimizer = n.sgd(net)
+        for each, state in zip((net, optimizer), opened(saved), strict=True):
+            each.load_state_dict(state)
+        return n.train(model, optimizer, range(3, 6)), expected
+
+    np.testing.assert_array_equal(*two.run(work)[1])
+
+
 def test_a_running_job_goes_back_to_a_state_dict_or_to_a_pickled_optimizer(alone):
     net = n.mlp()
     optimizer = bps.DistributedOptimizer(n.sgd(net, **NESTEROV), compression_params=MOMENTUM)

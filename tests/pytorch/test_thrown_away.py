@@ -135,6 +135,65 @@ def test_updates_by_hand_keep_their_error_feedback(two, way, first_steps, tmp_pa
     assert_array_equal(two.run(work)[0], [reference.push_pull(each, None) for each in inputs])
 
 
+@both_ways
+@pytest.mark.parametrize("change", ["load", "clamp", "perturb"])
+def test_other_changes_to_the_weights_are_not_taken_for_an_update(two, way, change):
+    def run(discards):
+        model, optimizer = n.distributed(way, net := n.mlp(), n.sgd(net), "topk k=5%")
+        if discards:
+            (100 * n.loss_of(model, *n.share(99))).backward()
+        with torch.no_grad():
+            for param in net.parameters():
+                if change == "perturb" and discards:  # up the gradient, as SAM does
+                    param += 0.01 * param.grad
+                param.clamp_(-0.05, 0.05)
+        if change == "perturb":
+            optimizer.zero_grad()
+        if change != "clamp":
+            net.load_state_dict(n.mlp(5).state_dict())
+        return n.train(model, optimizer, 4)
+
+    same_bits(two, run)
+
+
+@both_ways
+def test_gradients_that_are_copied_zeroed_and_added_back_keep_their_feedback(two, way):
+    def work():
+        layer = nn.Linear(200, 1, bias=False)
+        model, optimizer = n.distributed(way, layer, n.sgd(layer, lr=1), "topk k=20%")
+        layer.weight.detach().zero_()
+        for step in range(100):
+            optimizer.zero_grad()
+            model(tasks[0] * (step < 50)).backward()
+            first = layer.weight.grad.clone()
+            optimizer.zero_grad()
+            model(tasks[1] * (step < 50)).backward()
+            layer.weight.grad += first
+            optimizer.step()
+        return n.weights(layer)
+
+    tasks = torch.rand(2, 200, generator=torch.Generator().manual_seed(0)) + 1
+    # The first step, which shows what the script does, loses at most its first gradient.
+    n.assert_replicas_match(two.run(work), -50 * tasks.sum(0).numpy(), 2)
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["made from the result", "the worker's own"])
+def test_gradients_that_are_replaced_after_a_pass_are_exchanged_if_they_need_it(two, own):
+    def script(way, data):
+        net, optimizer = n.distributed(way, net := n.mlp(), n.sgd(net))
+        for step in range(3):
+            optimizer.zero_grad()
+            n.loss_of(net, *data(step)).backward()
+            others = torch.autograd.grad(n.loss_of(net, *data(9 + step)), list(net.parameters()))
+            for param, other in zip(net.parameters(), others, strict=True):
+                param.grad = other if own else param.grad.clamp(-0.01, 0.01)
+            optimizer.step()
+        assert way == "alone" or bps.stats().tensors["0/2.bias"].raw_bytes == 120 * (1 + own)
+        return n.weights(net)
+
+    n.assert_replicas_match(two.run(lambda: script("optimizer", n.share)), script("alone", n.batch))
+
+
 @pytest.mark.parametrize("closure", [False, True])
 def test_two_optimizers_on_one_ddp_model_that_the_hook_was_not_given(two, closure):
     def run(discards):
