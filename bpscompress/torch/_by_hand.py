@@ -69,7 +69,7 @@ class Copies:
             self._results = [*self._results[-1:] * same_step, _sample(result)]
 
     def applying(self, param: Tensor) -> None:
-        if param is self._param and len(self._results) == 2 and param.grad is not None:
+        if param.grad is not None and len(self._results) == 2 and id(param) == id(self._param):
             (earlier, last), self._results = self._results, []
             used = _sample(param.grad)
             added, earlier = _apart_from(used, last), _apart_from(earlier, last)
