@@ -205,7 +205,7 @@ def test_broadcast_gather_and_barrier(jobs):
 
 def test_without_a_secret_nobody_unpickles_and_the_job_goes_on(cluster):
     def work():
-        with pytest.raises(bps.ConfigError, match=r"worker 0 .* Namespace .* BPSCOMPRESS_SECRET"):
+        with pytest.raises(bps.ConfigError, match=r"worker 0 .* Namespace .* BPSCOMPRESS_INSECURE"):
             bps.broadcast_object(argparse.Namespace())
         assert bps.allgather_object(np.float32(bps.rank())) == [0, 1]
 

@@ -27,6 +27,8 @@ def test_a_server_gives_back_what_it_held_for_a_late_worker(cluster, jobs):
         Path(f"done{bps.rank()}").touch()
         wait_until(Path("leave").exists)
 
+    # Making keys leaves free memory in the heap, which would hide a part of the growth.
+    cluster.variables["BPSCOMPRESS_INSECURE"] = "1"
     _, server, *workers = cluster.everyone(work)
     wait_until((jobs.cwd / "joined0").exists)
     before = megabytes()

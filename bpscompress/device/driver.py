@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -15,6 +16,8 @@ from .._errors import Error
 
 DEFAULT_STREAM = 1
 NOT_READY = 600
+
+_started = threading.local()  # by device: whether this thread has copies under way
 
 _NON_BLOCKING = 1
 _DEVICE_OF_POINTER = 9
@@ -121,8 +124,10 @@ def _copy(device: int, name: str, *arguments: int) -> None:
 
 
 def finish_copies(device: int) -> None:
-    with on(device):
-        call("cuStreamSynchronize", stream(device, "copies"))
+    """Waits for those that this thread has started, if there are any."""
+    if vars(_started).pop(str(device), False):
+        with on(device):
+            call("cuStreamSynchronize", stream(device, "copies"))
 
 
 def download(device: int, pointer: int, size: int) -> NDArray[np.uint8]:
@@ -165,6 +170,7 @@ class Memory:
             with on(self.device):
                 copies = stream(self.device, "copies")
                 call("cuMemcpyDtoDAsync_v2", self.pointer, source.pointer, self.size, copies)
+            setattr(_started, str(self.device), True)
 
     def to_host(self) -> NDArray[np.uint8]:
         return download(self.device, self.pointer, self.size)
