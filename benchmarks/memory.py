@@ -20,6 +20,7 @@ from bpscompress.cli.bench.cluster import cluster, pid_of, report
 from bpscompress.cli.bench.own_system import PushPull
 from bpscompress.cli.bench.presets import PRESETS
 from bpscompress.cli.bench.steps import Gradients
+from bpscompress.compression.parse import parse_spec
 
 MOMENTUM = " momentum=nesterov mu=0.9"
 CASES = [PRESETS["onebit"] + MOMENTUM, PRESETS["topk-1%"], PRESETS["quantize-4"], "none"]
@@ -51,7 +52,7 @@ def work(settings: str, steps: int) -> None:
             history[role].append(megabytes(pid, "VmRSS") - idle[role])
     if bps.rank() == 0:
         sizes = np.array([4 * np.prod(shape) for _, shape in gradients.forms.values()]) / 1e6
-        residual = sizes[sizes >= SMALL / 1e6].sum() * ("ef=" in settings)
+        residual = sizes[sizes >= SMALL / 1e6].sum() * parse_spec("", settings).ef
         allowed = {
             "worker": residual + sizes.sum() * (0.25 + ("momentum" in settings)),
             "server": residual + WORKERS * system.sent_bytes() / steps / 1e6,

@@ -45,6 +45,7 @@ class State:
     owed: int = 0  # the bits of Input::owed in kernels.h
     before: "State | None" = None  # the last round, if that was tentative
     trial: Trial | None = None  # in such a copy, that round
+    spare: "State | None" = None  # a copy that means nothing now, kept for its memory
 
     @property
     def on_trial(self) -> bool:
@@ -67,7 +68,7 @@ class State:
 
     def become(self, other: "State") -> None:
         """Takes its values into the arrays that are here, so that memory is not needed twice."""
-        self.before = None
+        self.spare, self.before = self.before or self.spare, None
         self._copy(other)
 
     def restart(self) -> None:
@@ -88,11 +89,12 @@ class State:
         if self.before and (start.takes_back or start.extends):
             self.before.trial = start.trial or self.before.trial
         elif start.trial:
-            spare = self.before or State()
-            source = self.before = replace(self, before=None, trial=start.trial)
+            spare = self.before or self.spare or State()
+            source = self.before = replace(self, before=None, spare=None, trial=start.trial)
             self.momentum, self.residual = spare.momentum, spare.residual
         if source:
             self._copy(source, copies)
+        self.spare = None
         if not start.trial:
             self.before = None
         return source

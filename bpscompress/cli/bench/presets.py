@@ -62,5 +62,5 @@ def chosen_codecs(typed: Sequence[str] | None, default: Sequence[str] = ()) -> d
 
 
 def as_params(spec: Spec | str) -> dict[str, Any]:
-    keys = read_keys("", spec if isinstance(spec, str) else spec.as_settings())
+    keys = read_keys("", (parse_spec("", spec) if isinstance(spec, str) else spec).as_settings())
     return {key: value for key, value in keys.items() if value != "auto"}
