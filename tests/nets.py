@@ -64,6 +64,14 @@ def compiler_settings(**settings):
     torch._dynamo.reset()
 
 
+def wrapped(net, optimizer=None, **options):
+    return bps.DistributedOptimizer(optimizer or sgd(net), net.named_parameters(), **options)
+
+
+def rounds_of(name):
+    return bps.stats().tensors[name].raw_bytes // 40
+
+
 def loss_of(net, x, y):
     return nn.functional.cross_entropy(net(x).float(), y)
 

@@ -79,19 +79,21 @@ class Copies:
 
 def fingerprint(tensor: Tensor) -> tuple[int, ...]:
     """The sum of its bits shows a sparse change, and a few of them a dense one that cancels."""
-    real = _flat(tensor)
+    real = _real(tensor).reshape(-1)
     bits = real.view(_INTEGERS[real.element_size()])
     return int(bits.sum(dtype=bits.dtype)), *bits[:: len(bits) // 16 + 1].tolist()
 
 
-def _flat(tensor: Tensor) -> Tensor:
+def _real(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().to_dense()
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    flat = _flat(tensor)
-    return flat[:: len(flat) // _SAMPLE | 1].to(torch.float32, copy=True)
+    """In logical order. Flattening would copy all of a tensor that has another layout."""
+    real = _real(tensor)
+    places = torch.arange(0, real.numel(), real.numel() // _SAMPLE | 1, device=real.device)
+    return real.take(places).float()
 
 
 def _cosine(a: Tensor, b: Tensor) -> float:
