@@ -80,7 +80,9 @@ def free_port():
             return port
 
 
-_ports = itertools.count(10000 + os.getpid() % 100 * 200)
+# One test process takes the even ports and the other the odd, since each outruns its stretch.
+_PARITY = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 2
+_ports = itertools.count(10000 + os.getpid() % 100 * 150 + _PARITY, 2)
 
 
 class Jobs:
