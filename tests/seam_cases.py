@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from bpscompress.algorithms import LocalSteps, LowRank, Recipe
+from bpscompress.algorithms import GradientAveraging, LocalSteps, Recipe
 
 SHAPES = {"matrix": (12, 2, 5), "bias": (12,), "rare": (9, 8), "unused": (7, 7)}
 STEPS, LR = 4, 0.5
 ALGORITHMS = {
     "weights": lambda *model: LocalSteps(*model, Recipe(every=2, outer_lr=1, delay=0, fragments=1)),
-    "low rank": lambda *model: LowRank(*model, rank=2),
+    "low rank": GradientAveraging,
 }
+SETTINGS = {"weights": {}, "low rank": {"compressor": "powersgd", "rank": 2, "ef": "vanilla"}}
 
 
 def inputs(rank, step):

@@ -58,12 +58,13 @@ def work(args: argparse.Namespace, text: str, seed: int, rank: int, interface: s
         bps.init()
         rank = bps.rank()
     torch.manual_seed(seed)
-    held_out, rows = (everything := task.rows())[: task.held_out], everything[task.held_out :]
+    everything = task.rows().to(args.device)
+    held_out, rows = everything[: task.held_out], everything[task.held_out :]
     total = args.steps or task.steps
     epochs = -(-total * args.workers * batch // len(rows))
     order = torch.cat([torch.randperm(len(rows)) for _ in range(epochs)])
     batches = order[: total * args.workers * batch].view(total, args.workers, batch)[:, rank]
-    net = task.model()
+    net = task.model().to(args.device)
     optimizers = task.optimizers(net, args.lr or task.lr)
     barrier = bps.barrier if has_servers else dist.barrier
 
@@ -178,6 +179,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="in place of the task's")
     parser.add_argument("--batch", type=int, help="in place of the task's")
     parser.add_argument("--lr", type=float, help="in place of the task's")
+    parser.add_argument("--device", default="cpu", help="such as cuda, which the workers share")
     parser.add_argument("--link", type=link, help="such as 100mbit")
     parser.add_argument("--round-trip", type=float, default=0, help="in ms, with --link")
     parser.add_argument("--points", type=int, default=1, help="how often to find the loss")

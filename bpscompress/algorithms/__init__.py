@@ -6,14 +6,12 @@ docs/adding-an-algorithm.md shows how to write one.
 from .base import Algorithm, Parameter, Tensor
 from .gradient_averaging import GradientAveraging, Scaling
 from .local import LocalSteps, Recipe
-from .low_rank import LowRank
 from .update_rule import MomentumUnavailable, UpdateRule
 
 __all__ = [
     "Algorithm",
     "GradientAveraging",
     "LocalSteps",
-    "LowRank",
     "MomentumUnavailable",
     "Parameter",
     "Recipe",

@@ -7,6 +7,7 @@ step is ready. The algorithm decides what is exchanged.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import compress
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ from ..exchange.engine import Engine
 from ..exchange.operations import Sum
 from ..runtime.group import Group
 from ..runtime.handle import Handle
+from .space import HOST, Space
 from .update_rule import UpdateRule
 
 SumFor = Callable[[TensorMetadata], Sum]
@@ -28,6 +30,17 @@ Wait = Callable[[], object]
 
 class Tensor(ABC):
     """A framework's tensor, lent to an algorithm."""
+
+    @cached_property
+    def metadata(self) -> TensorMetadata:
+        """The type and the shape of what `read` returns."""
+        values = self.read()
+        return values.dtype, values.shape
+
+    @property
+    def space(self) -> Space:
+        """Where arithmetic on it is fastest."""
+        return HOST
 
     @abstractmethod
     def read(self) -> Array:
@@ -108,7 +121,8 @@ class Algorithm:
 
     def declare(self, name: str, spec: Spec) -> None:
         """Has a name compressed by a parameter's settings. The optimizer keeps its momentum."""
-        self.group.engine.declare(self.group.full_name(name), replace(spec, mu=None))
+        own = replace(spec.with_kernel(name), mu=None)
+        self.group.engine.declare(self.group.full_name(name), own)
 
     def sent_by_others(self, sent: Container[Parameter]) -> list[Parameter]:
         """The parameters that another worker has `sent`, and this one has not. All call this."""

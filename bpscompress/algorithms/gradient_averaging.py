@@ -9,6 +9,7 @@ from ..exchange.catalog import TensorMetadata
 from ..exchange.operations import Sum
 from ..runtime.group import Group
 from .base import Algorithm, Own, Parameter, SumFor, Tensor, Wait, anywhere
+from .low_rank import LowRank
 
 
 class Scaling(NamedTuple):
@@ -45,6 +46,7 @@ class GradientAveraging(Algorithm):
         self.under_way: dict[Parameter, Wait] = {}
         self._declared: WeakKeyDictionary[Parameter, _Declared] = WeakKeyDictionary()
         self._unannounced: dict[str, TensorMetadata | None] = {}
+        self._low_rank = LowRank(group, label)
 
     def gradient_ready(
         self,
@@ -57,6 +59,11 @@ class GradientAveraging(Algorithm):
     ) -> None:
         """Starts its exchange. A `tentative` one leaves no trace in the state unless it is kept."""
         name, spec, _ = self._declared.get(parameter) or self._declare(parameter)
+        if not spec.info.has_kernel and self._is_factorized(name, gradient.metadata):
+            after = scaling.after * (1 if scaling.average else self.group.size)
+            self._low_rank.start(parameter, gradient, spec, (scaling.before, after), tentative)
+            self.under_way[parameter] = self._low_rank.finish
+            return
         sum_for = self.sum_for(name, scaling, self._lr(parameter, spec), priority, tentative)
         self.under_way[parameter] = gradient.start(self.group.engine, sum_for)
 
@@ -96,6 +103,7 @@ class GradientAveraging(Algorithm):
     def abandon(self) -> None:
         """Forgets the exchanges of a step that an exception has cut short."""
         self.under_way = {}
+        self._low_rank.abandon()
 
     def keep(self, parameters: Iterable[Parameter]) -> None:
         """The results of their tentative exchanges have been applied."""
@@ -139,6 +147,11 @@ class GradientAveraging(Algorithm):
             )
 
         return make
+
+    def _is_factorized(self, name: str, metadata: TensorMetadata) -> bool:
+        if name in self._unannounced:
+            self._unannounced[name] = metadata
+        return not self.group.engine.catalog.foreseen(name, metadata).info.has_kernel
 
     def _declare(self, parameter: Parameter) -> _Declared:
         name, spec = self.group.full_name(parameter.name), parameter.compression()

@@ -53,7 +53,7 @@ def chosen_codecs(typed: Sequence[str] | None, default: Sequence[str] = ()) -> d
     for text in typed or default or PRESETS:
         preset = PRESETS.get(text.lower())
         try:
-            spec = parse_spec(f"--codec {text!r}", preset or text)
+            spec = parse_spec(name := f"--codec {text!r}", preset or text).with_kernel(name)
         except ConfigError as error:
             if len(text.split()) > 1 or "=" in text:
                 raise

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 from weakref import WeakMethod, WeakValueDictionary
 
+import numpy as np
+
 from .._errors import ConfigError
 from ..compression.partition import Array
 from ..exchange.engine import Engine
@@ -66,7 +68,7 @@ class Registry:
         return self._arrays.setdefault(name, {})
 
     def arrays(self) -> Arrays:
-        own = {name: dict(arrays) for name, arrays in self._arrays.copy().items() if arrays}
+        own = {name: _on_host(arrays) for name, arrays in self._arrays.copy().items() if arrays}
         return own | self._held("", finish_calls=False)
 
     def arrays_under(self, label: str) -> Arrays:
@@ -89,7 +91,7 @@ class Registry:
         `names` has each one under a key that will mean the same tensor to whoever loads it.
         """
         found = self._arrays | (held or {})
-        arrays = {key: found[name] for key, name in names.items() if found.get(name)}
+        arrays = {key: _on_host(found[name]) for key, name in names.items() if found.get(name)}
         return worker_state.save(self.engine, names, arrays)
 
     def load(self, names: Mapping[str, str], saved: Array | None) -> None:
@@ -132,6 +134,11 @@ class Registry:
     def _names_under(self, label: str) -> dict[str, str]:
         names = sorted({*self.engine.catalog.names(), *self._arrays})
         return {name.removeprefix(label): name for name in names if _is_under(name, label)}
+
+
+def _on_host(arrays: StateDict) -> StateDict:
+    """An algorithm may keep whatever NumPy can convert, such as a tensor on a GPU."""
+    return {key: np.asarray(value) for key, value in arrays.items()}
 
 
 def _is_under(name: str, label: str) -> bool:

@@ -36,6 +36,7 @@ class CodecInfo:
         sends_floats: Whether it sends elements as floats. It then takes `values` for their type.
         preserves_nonzero: Whether only an input of zeros decodes to all zeros.
         cuda: Whether csrc/cuda/ has its kernels. If not, arrays on a GPU go through the host.
+        has_kernel: False for a method that an algorithm runs on whole tensors.
         aliases: Other names for the codec, each with the keys that it implies.
         adjust: Applies rules that involve several keys, and returns the values that they change.
         feedback_caution: Returns why these values train badly with error feedback, or None.
@@ -49,6 +50,7 @@ class CodecInfo:
     sends_floats: bool = False
     preserves_nonzero: bool = False
     cuda: bool = False
+    has_kernel: bool = True
     aliases: Mapping[str, Mapping[str, Value]] = field(default_factory=dict)
     adjust: Callable[..., Mapping[str, Value]] = lambda **values: {}
     feedback_caution: Callable[..., str | None] = lambda **values: None
@@ -179,5 +181,12 @@ BUILT_IN: dict[str, CodecInfo] = {
         needs_feedback=True,
         paper="Top-k in chunks with quantized values, as in Sarfi et al., 2025. Communication "
         "Efficient LLM Pre-training with SparseLoCo. arXiv:2508.15706",
+    ),
+    "powersgd": CodecInfo(
+        keys=(Whole("rank", "a whole number from 1 to 1024", range(1, 1025), default=4),),
+        needs_feedback=True,
+        has_kernel=False,
+        aliases={"lowrank": {}},
+        paper="Vogels et al., 2019. PowerSGD. arXiv:1905.13727",
     ),
 }

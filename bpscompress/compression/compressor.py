@@ -78,7 +78,7 @@ class Compressor:
         partition_bytes = min(
             _whole("partition_bytes", partition_bytes, 1), _limits.PARTITION_BYTES
         )
-        spec = parse_spec(_NAME, params).applied_to(self._dtype, self._size)
+        spec = parse_spec(_NAME, params).with_kernel(_NAME).applied_to(self._dtype, self._size)
         if caution := spec.caution():
             warn(caution)
 

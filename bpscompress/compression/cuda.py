@@ -117,7 +117,9 @@ def takes(array: DeviceArray, partition: Partition) -> bool:
     return partition.has_cuda_kernel and _suits(array) and not why_off(array.device)
 
 
-def encode(encodings: Sequence[Encoding]) -> None:
+def encode(encodings: Sequence[Encoding]) -> list[Partition]:
+    """Returns the partitions that were flagged."""
+    flagged = []
     for device, launch in _launches(encodings):
         records = [each.record() for each in launch]
         driver.finish_copies(device)  # of the state, for a tentative round
@@ -126,6 +128,9 @@ def encode(encodings: Sequence[Encoding]) -> None:
         for encoding, (finite, owed) in zip(launch, results, strict=True):
             encoding.partition.state.owed = owed
             encoding.partition.state.advance(encoding.lr, finite)
+            if not finite:
+                flagged.append(encoding.partition)
+    return flagged
 
 
 def decode(decodings: Sequence[Decoding]) -> list[Partition]:

@@ -52,7 +52,7 @@ _ALIASES: dict[str, dict[str, object]] = {
 # Methods that are not here, and the nearest that is. Their spelling would not lead to it.
 _RELATIVES = {
     **dict.fromkeys(("qsgd", "terngrad"), "dithering"),
-    **dict.fromkeys(("dgc", "sparse", "powersgd", "lowrank"), "topk"),
+    **dict.fromkeys(("dgc", "sparse"), "topk"),
     **dict.fromkeys(("fp8", "float8"), "int8"),
     **dict.fromkeys(("fp4", "nf4", "int2", "2bit"), "int4"),
     **dict.fromkeys(("fp32", "float32", "off", "false"), "none"),
@@ -146,6 +146,8 @@ def _spec_of(given: Mapping[str, object]) -> Spec:
     if spec.needs_feedback if _is_default("ef", given.get("ef")) else _EF.read(given):
         spec = replace(spec, ef=spec.lossy)
     if _MOMENTUM.read(given):
+        if not info.has_kernel:
+            raise ConfigError(f"{compressor} leaves the momentum to the optimizer; drop momentum=")
         if "mu" not in given:
             raise ConfigError(f"momentum='nesterov' needs mu, {_MU.describe()}")
         spec = replace(spec, mu=_MU.convert(given["mu"]))
@@ -201,7 +203,9 @@ def _split(text: str) -> list[tuple[str, str]]:
     text = re.sub(r"=\s+(?!\s|\w+=)", "=", re.sub(r"\s+=", "=", text))
     for word in re.findall(r"[^\s,;]+", text):
         key, equals, value = word.partition("=")
-        bare = "k" if re.fullmatch(r"[\d.]+(e-?\d+)?%?", word) else "compressor"  # as in "topk 1%"
+        number = "rank" if re.search("power.?sgd|low.?rank", text, re.IGNORECASE) else "k"
+        is_number = re.fullmatch(r"[\d.]+(e-?\d+)?%?", word)  # as in "topk 1%"
+        bare = number if is_number else "compressor"
         pairs.append((key, value) if equals else (bare, word))
     if sum(key == "compressor" for key, _ in pairs) > 1:  # as in "topk fp16"
         pairs = [
@@ -215,4 +219,5 @@ def _suggest_key(key: str) -> str:
     if key.startswith("byteps"):
         return suggest(key, ATTRIBUTES)
     spelt_out = {"errorfeedback": "ef", "feedback": "ef", "type": "compressor"}
+    spelt_out["matrixapproximationrank"] = "rank"
     return suggest(spelt_out.get(plain_spelling(key), key), _KEYS)

@@ -1,8 +1,10 @@
 """How one tensor is compressed: validated, frozen, and free of keys that have no effect."""
 
+import math
 import warnings
 from dataclasses import dataclass, field, replace
 
+from .._errors import ConfigError
 from .built_in import BUILT_IN, CodecInfo, KernelParameters
 from .codec import needs_feedback
 from .dtypes import DType, is_float
@@ -101,14 +103,30 @@ class Spec:
         return self.kernel_parameters(n).get("k", 0)
 
     def applied_to(self, dtype: DType, size: int, min_bytes: int = 0) -> "Spec":
-        """What is left of this spec for one tensor."""
-        if not is_float(dtype):
+        """What is left of this spec for the kernels of one tensor."""
+        if not is_float(dtype) or not self.info.has_kernel:
             return PLAIN
         if self.compressor != "none":
             is_small = size * dtype.itemsize < min_bytes and not self.server_only
             return Spec(mu=self.mu) if is_small else self
         if self.values == dtype.name:
             return Spec(mu=self.mu)
+        return self
+
+    def factorizes(self, dtype: DType, shape: tuple[int, ...], min_bytes: int) -> bool:
+        """Whether PowerSGD sends such a tensor as two factors. It sends any other as it is."""
+        size, rank = math.prod(shape), dict(self.own).get("rank")
+        if not isinstance(rank, int) or not is_float(dtype) or size * dtype.itemsize < min_bytes:
+            return False
+        return len(shape) > 1 and rank * (shape[0] + math.prod(shape[1:])) < size
+
+    def with_kernel(self, name: str) -> "Spec":
+        """For callers that have only flat arrays."""
+        if not self.info.has_kernel:
+            raise ConfigError(
+                f"{name}: {self.compressor} works on a model's gradient matrices, so only an "
+                "optimizer, a trainer, a tape or DDP's hook can use it. Here, try 'chunked'"
+            )
         return self
 
     def caution(self) -> str | None:

@@ -1,7 +1,7 @@
 """What a worker knows about each name: its declared spec, and its partitions with their state."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,6 +41,7 @@ class Catalog:
         self._checkpointed: set[str] = set()  # by `load_state`, with no exchange since
         self._restores: dict[str, dict[int, Bytes]] = {}  # for the servers, from `adopt`
         self._trials: dict[str, TentativeRound] = {}  # for those whose latest call is tentative
+        self._when_kept: dict[str, Callable[[], None]] = {}
         self._to_report = 0  # how many were loaded, on rank 0, until the log has named the rest
         self._from_zero: str | None = None  # why a name without state may be a surprise
 
@@ -57,7 +58,9 @@ class Catalog:
         if metadata is None:
             return self.spec(name)
         threshold = self._settings.min_compress_bytes
-        return self.spec(name).applied_to(metadata[0], math.prod(metadata[1]), threshold)
+        if (spec := self.spec(name)).factorizes(*metadata, threshold):
+            return spec
+        return spec.applied_to(metadata[0], math.prod(metadata[1]), threshold)
 
     def declare(self, name: str, spec: Spec, revise: bool, size: int | None) -> None:
         """With `revise`, a name that has not been exchanged yet may get another spec."""
@@ -140,6 +143,12 @@ class Catalog:
     def keep(self, name: str) -> None:
         if trial := self._trials.get(name):
             trial.kept = True
+        if then := self._when_kept.pop(name, None):
+            then()
+
+    def try_round(self, name: str, when_kept: Callable[[], None]) -> TentativeRound:
+        self._trials[name], self._when_kept[name] = TentativeRound(), when_kept
+        return self._trials[name]
 
     def extend(self, name: str) -> None:
         if trial := self._trials.get(name):

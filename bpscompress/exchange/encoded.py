@@ -36,12 +36,8 @@ class EncodedSum(Operation):
     ) -> None:
         """Makes it ready to submit. `done` is set once all of `result` has been filled."""
         self._sent, self._result, self._done, self._spans = sent, result, done, spans
-        self._raw_bytes = raw_bytes
+        self.stands_for = raw_bytes
         self.bind(np.empty(0, np.uint8))
-
-    @property
-    def raw_bytes(self) -> int:
-        return self._raw_bytes
 
     def begin(self) -> None:
         self.restores = self._unsent.get(self.signature.name)

@@ -17,7 +17,7 @@ from .._log import counted
 from ..compression.dtypes import check_dtype
 from ..compression.partition import Array, checked_lr
 from ..compression.spec import PLAIN, Spec
-from ..compression.state import State
+from ..compression.state import State, TentativeRound
 from ..device.arrays import DeviceArray
 from ..settings import Settings
 from ..transport.link import WorkerLink
@@ -180,6 +180,11 @@ class Engine:
         with self.lock:
             for name in names:
                 self.catalog.keep(name)
+
+    def try_round(self, name: str, when_kept: Callable[[], None]) -> TentativeRound:
+        """For a tentative round whose state an algorithm holds itself."""
+        with self.lock:
+            return self.catalog.try_round(name, when_kept)
 
     def extend(self, name: str) -> None:
         """The name's next round builds on its tentative one, and is kept or taken back with it."""

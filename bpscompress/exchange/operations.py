@@ -36,6 +36,7 @@ class Operation(ABC):
     has_state = False  # so each partition is encoded only once, even if the call is withdrawn
     restores: Mapping[int, Bytes] | None = None  # records for the servers, by partition
     pushed: dict[int, memoryview] | None = None  # what the servers gave back of such a call
+    stands_for: int | None = None  # bytes in the statistics, if not its array's
     _needs_copy = False
 
     def __init__(self, signature: Signature, count: int, priority: int = 0) -> None:
@@ -52,7 +53,7 @@ class Operation(ABC):
     @property
     def raw_bytes(self) -> int:
         assert self._array is not None
-        return self._array.nbytes
+        return self._array.nbytes if self.stands_for is None else self.stands_for
 
     def bind(self, array: Array | DeviceArray) -> None:
         """A framework may have the array only some time after the call has joined its queue."""

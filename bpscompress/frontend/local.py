@@ -14,6 +14,7 @@ from .._log import counted, log
 from ..algorithms import LocalSteps, Parameter, Recipe
 from ..algorithms.local.recipe import CODEC, for_changes
 from ..algorithms.replicas import check_same, make_equal
+from ..algorithms.space import HOST, Space
 from ..checkpoint.registry import KEY
 from ..compression.dtypes import is_float
 from ..compression.parse import Params, layered, parse_spec, read_keys, wants_momentum
@@ -76,6 +77,7 @@ class LocalRun:
         buffers: Sequence[Parameter],
         frozen: Sequence[Parameter],
         step: int = 0,
+        space: Space = HOST,
     ) -> None:
         """Gives all workers the first one's model, or else the state that was loaded.
 
@@ -84,6 +86,7 @@ class LocalRun:
             buffers: Tensors that change without an optimizer.
             frozen: Tensors that do not change.
             step: The steps so far, unless the state that was loaded has a count.
+            space: Where the copies of the weights are kept.
         """
         if not any(trained):
             raise ConfigError("the optimizer has no parameter that needs a gradient")
@@ -91,8 +94,8 @@ class LocalRun:
             self._name(index, parameters)
         facts = dict[str, object](vars(self._recipe))
         for each in (*chain(*trained), *buffers, *frozen):
-            values = each.weights().read()
-            facts[each.name.split("/", 2)[2]] = f"{values.dtype} {values.shape}"
+            dtype, shape = each.weights().metadata
+            facts[each.name.split("/", 2)[2]] = f"{dtype} {shape}"
         for index, parameters in enumerate(trained):
             rule = parameters[0].update_rule() if parameters else None
             kind = rule.optimizer if rule else "an optimizer"
@@ -107,13 +110,13 @@ class LocalRun:
         flawed = self.job.broadcast_object(flawed, 0, f"{self._label}/finite()")
         for each in (x for x in chain(*trained) if x.name in flawed):
             raise ConfigError(f"{each.name} holds NaN or Inf, so it cannot be trained")
-        floats = [x for x in buffers if is_float(x.weights().read().dtype) and x.name not in flawed]
+        floats = [x for x in buffers if is_float(x.weights().metadata[0]) and x.name not in flawed]
         self._not_averaged = [*frozen, *(each for each in buffers if each not in floats)]
         self._make_equal(self._not_averaged)
         for index, parameters in enumerate(trained):
             label, own = f"{self._label}/{index}", () if index else floats
             self._algorithms.append(
-                made := LocalSteps(self.job, label, parameters, self._recipe, own)
+                made := LocalSteps(self.job, label, parameters, self._recipe, own, space)
             )
             made.step, made.on_fault = made.step or step, self._drop_own_changes
             made.start()

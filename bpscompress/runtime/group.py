@@ -63,7 +63,9 @@ class Group:
 
     def declare(self, name: str, **params: object) -> None:
         """Sets how a name is compressed."""
-        self.engine.declare(self.full_name(name), parse_spec(check_name(name), params))
+        self.engine.declare(
+            self.full_name(name), parse_spec(check_name(name), params).with_kernel(name)
+        )
 
     def push_pull_async(
         self,

@@ -19,6 +19,7 @@ from ._import import DDP, Optimizer, Tensor, torch, uncompiled
 from ._owners import any_exchanged
 from ._packing import KEY, Packed, pack, packed_in, unpack
 from ._parameters import OptimizerView, TorchParameter, check_optimizer, find_groups, params_of
+from ._space import space_for
 from ._tensors import TorchTensor
 
 # The hooks on a model and on `GradScaler` are plain functions that look here, so that the model can
@@ -51,6 +52,8 @@ class LocalSteps:
             rest of the agreed ones. By default a worker keeps all of its change that was not sent.
         residual_decay: Keeps what the codec drops in a buffer, which is multiplied by this in each
             round. By default it stays in the worker's weights.
+        offload: Whether a model on a GPU keeps the two copies of its weights on the host, which is
+            much slower. By default it does if they would take over a quarter of the GPU's memory.
 
     Example:
         >>> with bps.LocalSteps(model, optimizer) as sync:
@@ -73,6 +76,7 @@ class LocalSteps:
         fragments: int | None = None,
         mix: float | None = None,
         residual_decay: float | None = None,
+        offload: bool | None = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise ConfigError(f"expected a torch.nn.Module, not {type(model).__name__}")
@@ -84,6 +88,9 @@ class LocalSteps:
             every, outer_lr, outer_momentum, delay, fragments, mix, residual_decay
         )
         self._settings = settings_for_changes(compression_params)
+        if offload not in (None, False, True):
+            raise ConfigError(f"offload must be True, False or None, not {offload!r}")
+        self._offload = offload
         self._run: LocalRun | None = None
         self._hooks: ExitStack | None = None
         self._parameters: dict[Tensor, TorchParameter] = {}
@@ -194,7 +201,7 @@ class LocalSteps:
         others = [each for each in frozen if each.tensor not in self._parameters]
         if self._to_load is not None:
             run.load(unpack(self._to_load, job.rank), step)
-        run.start(trained, buffers, others, step)
+        run.start(trained, buffers, others, step, space_for([*self._parameters], self._offload))
         self._run, self._to_load = run, None
 
     def _register(self, hooks: ExitStack) -> None:

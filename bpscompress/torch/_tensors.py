@@ -1,12 +1,14 @@
 """Tensors as the core's arrays, and operations that run on them in place."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
 from .. import algorithms
 from .._errors import ConfigError
 from ..algorithms.base import SumFor, Wait
+from ..algorithms.space import HOST, Space
 from ..compression import cuda
 from ..compression.partition import Array
 from ..device.arrays import bfloat16
@@ -82,20 +84,33 @@ class TorchTensor(algorithms.Tensor):
         self._name, self._given = name, tensor
         self.tensor = tensor.tensor if isinstance(tensor, StagedTensor) else tensor
 
+    @cached_property
+    def metadata(self) -> TensorMetadata:
+        own = self.real()
+        return as_array(self._name, own.new_empty(0, device="cpu")).dtype, tuple(own.shape)
+
+    @property
+    def space(self) -> Space:
+        from ._space import DeviceSpace  # which lends these tensors in turn
+
+        return HOST if self.tensor.is_cpu else DeviceSpace(self.tensor.device)
+
     def read(self) -> Array:
-        return as_array(self._name, self._real().cpu())
+        return as_array(self._name, self.real().cpu())
 
     def write(self, values: Array) -> None:
-        own = self._real()
         is_bfloat16 = values.dtype.name == "bfloat16"
-        given = as_tensor(values, torch.bfloat16) if is_bfloat16 else torch.from_numpy(values)
-        if given.data_ptr() != own.data_ptr():  # which it is for what `read` gave
-            own.copy_(given)
+        self.assign(as_tensor(values, torch.bfloat16) if is_bfloat16 else torch.from_numpy(values))
+
+    def assign(self, values: Tensor) -> None:
+        own = self.real()
+        if values.data_ptr() != own.data_ptr():  # which it is for a view that was read
+            own.copy_(values)
 
     def start(self, engine: Engine, sum_for: SumFor) -> Wait:
         return InPlace(engine, self._name, self._given, sum_for).wait
 
-    def _real(self) -> Tensor:
+    def real(self) -> Tensor:
         own = self.tensor.detach()
         return torch.view_as_real(own) if own.is_complex() else own
 

@@ -10,7 +10,6 @@ import bpscompress as bps
 from bpscompress.algorithms import (
     GradientAveraging,
     LocalSteps,
-    LowRank,
     Parameter,
     Recipe,
     Tensor,
@@ -26,7 +25,7 @@ LR, WORKERS, STEPS = np.float32(0.1), 3, 8
 ALGORITHMS = {
     "gradients": GradientAveraging,
     "weights": lambda *model: LocalSteps(*model, Recipe(every=2, outer_lr=1, delay=0, fragments=1)),
-    "low rank": lambda *model: LowRank(*model, rank=2),
+    "low rank": GradientAveraging,
 }
 
 
@@ -71,8 +70,9 @@ def gradients(weights, rank, step):
 
 
 class Model:
-    def __init__(self, kind, settings="none", label="m", weights=None):
+    def __init__(self, kind, settings="none", label="m", weights=None, rank=2):
         self.weights = weights or initial()
+        settings = f"powersgd rank={rank}" if kind == "low rank" else settings
         self.parameters = {x: Array(f"{label}/{x}", self.weights[x], settings) for x in SHAPES}
         self.algorithm = ALGORITHMS[kind](bps.default_job(), label, self.parameters.values())
 
@@ -134,7 +134,10 @@ PLAIN = {"gradients": plain_gradients, "weights": plain_weights, "low rank": pla
 
 
 def test_each_gives_all_workers_the_weights_of_its_plain_version(run):
-    everyone = run(lambda: [Model(x, label=x).train(range(STEPS)) for x in ALGORITHMS], WORKERS)
+    def work():
+        return [Model(x, label=x).train(range(STEPS)) for x in ALGORITHMS]
+
+    everyone = run(work, WORKERS, BYTEPS_MIN_COMPRESS_BYTES=0)
     for index, expected in enumerate(PLAIN[kind]() for kind in ALGORITHMS):
         for name in SHAPES:
             assert_allclose(everyone[0][index][name], expected[name], atol=2e-5, err_msg=name)
@@ -189,7 +192,7 @@ def test_in_a_job_of_another_size_all_get_the_mean_residual_and_rank_0s_other_st
         bps.load_state("a")
         return state_of(Model("low rank"))
 
-    saved = run(before, 2)
+    saved = run(before, 2, BYTEPS_MIN_COMPRESS_BYTES=0)
     for loaded in run(after, 3):
         assert_array_equal(loaded["q"], saved[0]["q"])
         assert_allclose(
@@ -211,8 +214,7 @@ def test_an_overflow_leaves_the_low_rank_state_as_it_was(alone):
 
 def test_low_rank_state_that_was_saved_at_another_rank_takes_the_new_one(alone):
     (model := Model("low rank")).train(range(1))
-    again = Model("low rank", label="again")
-    again.algorithm.rank = 3
+    again = Model("low rank", label="again", rank=3)
     again.algorithm.load_state_dict(model.algorithm.state_dict())
     again.train(range(1))
     assert again.algorithm.state(again.parameters["matrix"])["q"].shape == (10, 3)

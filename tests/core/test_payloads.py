@@ -33,7 +33,7 @@ def test_payloads_of_format_1_open(sample):
     assert decoded.tobytes().hex() == sample["decoded"]
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name, info in BUILT_IN.items() if info.has_kernel])
 def test_a_built_in_codec_has_a_reference_and_a_stored_payload(name):
     assert name in {params.get("compressor", "none") for params in CODECS.values()}
     assert name in {sample["arguments"].get("compressor", "none") for sample in STORED}

@@ -25,7 +25,8 @@ def test_an_algorithm_runs_on_gluons_parameters(pair, kind, dtype, devices):
         params = {x: mx.gluon.Parameter(x, shape=y, dtype=dtype) for x, y in cases.SHAPES.items()}
         for param in params.values():
             param.initialize(mx.init.One(), [mx.cpu(i) for i in range(devices)])
-        lent = {x: MxParameter(f"m/{x}", params[x], {}, UpdateRule("SGD", 0)) for x in params}
+        options = cases.SETTINGS[kind], UpdateRule("SGD", 0)
+        lent = {x: MxParameter(f"m/{x}", params[x], *options) for x in params}
         algorithm = cases.ALGORITHMS[kind](job, "m", lent.values())
         trainer = mx.gluon.Trainer(params, "sgd", {"learning_rate": cases.LR}, kvstore=None)
         for step in range(cases.STEPS):

@@ -21,6 +21,8 @@ def test_an_algorithm_runs_on_kerass_variables(workers, kind, dtype):
         variables = {x: k.keras.Variable("ones", y, dtype, name=x) for x, y in cases.SHAPES.items()}
         sgd.build(list(variables.values()))
         lent = {name: KerasParameter(variable, backend()) for name, variable in variables.items()}
+        for parameter in lent.values():
+            parameter.configure(cases.SETTINGS[kind], None)
         algorithm = cases.ALGORITHMS[kind](job, "m", lent.values())
         for step in range(cases.STEPS):
             for name, x in cases.inputs(job.rank, step).items():

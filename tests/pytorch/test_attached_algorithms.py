@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import bpscompress.torch as bps
 import nets as n
-from bpscompress.algorithms import GradientAveraging, LocalSteps, LowRank, Recipe
+from bpscompress.algorithms import GradientAveraging, LocalSteps, Recipe
 from bpscompress.torch._algorithms import attach
 from nets import LOSSLESS, assert_replicas_match
 
@@ -20,11 +20,7 @@ NESTEROV = {"momentum": 0.9, "nesterov": True, "weight_decay": 0.01}
 LOCAL_SGD = partial(
     LocalSteps, recipe=Recipe(every=3, outer_lr=1, delay=0, fragments=1, residual_decay=1)
 )
-ALGORITHMS = {
-    "gradients": GradientAveraging,
-    "weights": LOCAL_SGD,
-    "low rank": partial(LowRank, rank=2),
-}
+ALGORITHMS = {"gradients": GradientAveraging, "weights": LOCAL_SGD}
 
 
 def adamw(net):
@@ -70,34 +66,10 @@ def test_weight_averaging_with_adamw_equals_replicas_that_are_averaged(two):
     np.testing.assert_allclose(two.run(work), [n.weights(net) for net, _ in replicas], atol=2e-6)
 
 
-def test_low_rank_equals_powersgd_on_the_whole_batch(two):
-    """PowerSGD is linear, so the workers' average is what one process gets from the average."""
-
-    def work():
-        attach(partial(LowRank, rank=2), net := n.mlp(), optimizer := n.sgd(net))
-        return n.train(net, optimizer, 8), bps.stats().raw_bytes
-
-    optimizer, errors, factors = n.sgd(net := n.mlp()), {}, {}
-    for step in range(8):
-        optimizer.zero_grad()
-        n.loss_of(net, *n.batch(step)).backward()
-        for weight in (net[0].weight, net[2].weight):
-            first = np.random.default_rng(0).standard_normal((weight.shape[1], 2), np.float32)
-            matrix = weight.grad + errors.get(weight, 0)
-            p = torch.linalg.qr(matrix @ factors.get(weight, torch.from_numpy(first))).Q
-            factors[weight] = q = matrix.T @ p
-            weight.grad = p @ q.T
-            errors[weight] = matrix - weight.grad
-        optimizer.step()
-    replicas, sent = zip(*two.run(work), strict=True)
-    assert_replicas_match(replicas, n.weights(net), 1e-5)
-    assert sent[0] < 8 * n.weights(net).nbytes / 5
-
-
 @n.cases(
     kind=ALGORITHMS,
     means=["torch.save", "distributed checkpoint"],
-    quick=[("weights", "distributed checkpoint"), ("low rank", "torch.save")],
+    quick=[("weights", "distributed checkpoint"), ("gradients", "torch.save")],
 )
 def test_a_run_that_resumes_has_the_same_bits(two, tmp_path, kind, means):
     """The distributed checkpoint keeps one replica's weights, so it saves where they agree."""

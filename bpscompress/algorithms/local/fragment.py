@@ -6,6 +6,7 @@ codec dropped stays in the weights, where the worker trains on it until a later 
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -23,6 +24,8 @@ from ...exchange.encoded import EncodedSum, spans_of
 from ...exchange.reductions import server_divides
 from ...runtime.group import Group
 from ..base import Parameter
+from ..space import HOST, Batch, Coded, Space, Values, pieces_of, span_of
+from .changes import changes
 from .recipe import Outer, Recipe
 
 # What is left at the end is a few steps' change, so this is far more precise than a step.
@@ -55,39 +58,47 @@ class Round:
 
 class Fragment:
     def __init__(
-        self, group: Group, label: str, parameters: Sequence[Parameter], spec: Spec, recipe: Recipe
+        self,
+        group: Group,
+        label: str,
+        parameters: Sequence[Parameter],
+        spec: Spec,
+        recipe: Recipe,
+        space: Space = HOST,
     ) -> None:
         self.parameters, self._group, self._spec, self._recipe = parameters, group, spec, recipe
-        kinds = [(x.dtype, x.shape) for x in (each.weights().read() for each in parameters)]
+        kinds = [each.weights().metadata for each in parameters]
         self.shapes = [shape for _, shape in kinds]
-        ends = [*accumulate((int(np.prod(shape)) for shape in self.shapes), initial=0)]
+        ends = [*accumulate(map(math.prod, self.shapes), initial=0)]
         self.spans = [slice(*pair) for pair in pairwise(ends)]
         is_wide = any(dtype == np.float64 for dtype, _ in kinds)
-        self.agreed: Array = np.empty(ends[-1], np.float64 if is_wide else np.float32)
-        self.velocity: Array | None = None
-        self.residual: Array | None = None  # only with `residual_decay`
+        self._metadata = np.dtype("float64" if is_wide else "float32"), (ends[-1],)
+        self.velocity: Values | None = None
+        self.residual: Values | None = None  # only with `residual_decay`
         self.round: Round | None = None
         self.count = 0  # of the rounds that were sent
 
         # Another split of the model must not come upon this one's state on the servers.
         names = [each.name.removeprefix(label) for each in parameters]
-        identity = repr([str(spec), str(self.agreed.dtype), ends, names])
+        identity = repr([str(spec), str(self._metadata[0]), ends, names])
         self.name = f"{label}/changes({hashlib.sha256(identity.encode()).hexdigest()[:8]})"
         self._full_name = group.full_name(self.name)
         group.engine.declare(self._full_name, spec)
         self._codecs, self._divisor = self._codecs_for(spec)
         self.payload_bytes = sum(each.payload_size for each in self._codecs)
+        self.space = space if space.runs(self._codecs[0]) else HOST
+        self.agreed = self.space.empty(ends[-1], self._metadata[0])
 
     def adopt_weights(self) -> None:
         """Starts afresh, with this worker's weights as the agreed ones."""
         for parameter, span in zip(self.parameters, self.spans, strict=True):
-            self.agreed[span] = parameter.weights().read().reshape(-1)
+            self.agreed[span] = self.space.read(parameter.weights()).reshape(-1)
         self.velocity = self.residual = self.round = None
         self.count = 0
 
     def write_agreed(self) -> None:
         for parameter, span, shape in zip(self.parameters, self.spans, self.shapes, strict=True):
-            parameter.weights().write(self.agreed[span].reshape(shape))
+            self.space.write(parameter.weights(), self.agreed[span].reshape(shape))
 
     def drop_own_change(self) -> None:
         self.write_agreed()
@@ -95,23 +106,25 @@ class Fragment:
         if self.round:
             self.round.is_void = True
 
+    def zeros(self) -> Values:
+        return self.space.xp.zeros_like(self.agreed)
+
     @_same_everywhere
     def encode(self) -> Array | None:
         """The payloads of this worker's change, or None if that is not finite."""
         payloads, decay = np.empty(self.payload_bytes, np.uint8), self._recipe.residual_decay
         if decay is not None and self.residual is None:
-            self.residual = np.zeros_like(self.agreed)
-        is_finite, spans = True, iter(spans_of(self._codecs))
-        for codec, change in self._changes(self._codecs, writes=decay is not None):
-            payload = payloads[next(spans)].data
+            self.residual = self.zeros()
+        is_finite = True
+        for batch, change in self._changes(self._codecs, payloads, writes=decay is not None):
             if decay is not None and self.residual is not None:
-                residual = self.residual[codec.span]
+                residual = self.residual[span_of(batch)]
                 residual *= decay
                 change += residual
-            is_finite &= self._encode(codec, change, payload)
+            is_finite &= self._encode(batch, change)
             if decay is not None and is_finite:  # what the codec drops leaves the weights
                 residual[...] = change
-                codec.decode(payload, change)
+                self.space.decode(batch, change)
                 residual -= change
         return payloads if is_finite else None
 
@@ -131,26 +144,26 @@ class Fragment:
         ended, self.round, recipe = self.round, None, self._recipe
         assert ended is not None
         if outer.share and self.velocity is None:
-            self.velocity = np.zeros_like(self.agreed)
-        room, spans = self._room(self._codecs), iter(spans_of(self._codecs))
-        for codec, change in self._changes(self._codecs, writes=True):
-            span, move = next(spans), room[: codec.size]
-            self._decode_result(codec, ended.result[span], move, self._divisor)
+            self.velocity = self.zeros()
+        moves = self._results(self._codecs, ended.result, self._divisor)
+        changes = self._changes(self._codecs, ended.sent, writes=True)
+        for (sent, change), (span, move) in zip(changes, moves, strict=True):
             if outer.share and self.velocity is not None:
-                velocity = self.velocity[codec.span]
+                velocity = self.velocity[span]
                 velocity *= outer.momentum
                 velocity += move
                 move += outer.share * velocity
             if outer.lr != 1:
                 move *= outer.lr
-            self.agreed[codec.span] += move
+            agreed = self.agreed[span]
+            agreed += move
             if recipe.mix is not None:
                 change -= move
                 change *= recipe.mix
             elif recipe.residual_decay is not None and not is_late:
                 change[...] = 0
             elif not ended.is_void:
-                codec.decode(ended.sent[span].data, change, scale=-1.0, add=True)
+                self.space.subtract_decoded(sent, change)
 
     @_same_everywhere
     def send_rest(self) -> bool:
@@ -158,12 +171,11 @@ class Fragment:
         it sends nothing, and returns False."""
         spec = self._spec if self._spec.compressor == "none" else _LAST_CODEC
         codecs, _ = self._codecs_for(spec)
-        spans = spans_of(codecs)
-        payloads = np.empty(spans[-1].stop, np.uint8)
-        for span, (codec, change) in zip(spans, self._changes(codecs, writes=False), strict=True):
+        payloads = np.empty(spans_of(codecs)[-1].stop, np.uint8)
+        for batch, change in self._changes(codecs, payloads, writes=False):
             if self.residual is not None:
-                change += self.residual[codec.span]
-            if not self._encode(codec, change, payloads[span].data):
+                change += self.residual[span_of(batch)]
+            if not self._encode(batch, change):
                 return False
         self.round = self._start(payloads, codecs, spec, 0)
         return True
@@ -175,20 +187,14 @@ class Fragment:
         assert ended is not None
         assert ended.operation is not None
         codecs, divisor = self._codecs_for(ended.operation.signature.layout.spec)
-        room = self._room(codecs)
-        for codec, span in zip(codecs, spans_of(codecs), strict=True):
-            self._decode_result(codec, ended.result[span], room[: codec.size], divisor)
-            self.agreed[codec.span] += room[: codec.size]
+        for span, move in self._results(codecs, ended.result, divisor):
+            self.agreed[span] += move
         self.write_agreed()
-
-    def _operation(self, spec: Spec) -> EncodedSum:
-        metadata = self.agreed.dtype, self.agreed.shape
-        return self._group.engine.encoded_sum(self._full_name, metadata, spec)
 
     def _codecs_for(self, spec: Spec) -> tuple[list[Partition], int]:
         """One for each partition, and the divisor that makes their results an average."""
-        engine, metadata = self._group.engine, (self.agreed.dtype, self.agreed.shape)
-        signature = engine.encoded_signature(self._full_name, metadata, spec)
+        engine = self._group.engine
+        signature = engine.encoded_signature(self._full_name, self._metadata, spec)
         layout = signature.layout
         codecs = [
             Partition(layout, i, engine.catalog.kernels, engine.rank) for i in range(layout.count)
@@ -196,80 +202,51 @@ class Fragment:
         return codecs, 1 if server_divides(signature) else self._group.size
 
     def _start(self, payloads: Array, codecs: list[Partition], spec: Spec, steps: int) -> Round:
-        operation = self._operation(spec)
+        operation = self._group.engine.encoded_sum(self._full_name, self._metadata, spec)
         started = Round(payloads, np.zeros_like(payloads), np.array(False), operation)
-        raw_bytes = 4 * self.agreed.size * steps
+        raw_bytes = 4 * len(self.agreed) * steps
         operation.carry(payloads, started.result, started.done, spans_of(codecs), raw_bytes)
         self._group.engine.submit(operation)
         return started
 
-    def _encode(self, codec: Partition, change: Array, payload: memoryview) -> bool:
-        codec.state.round = self.count  # a random codec draws by it
-        is_finite = codec.encode(change, payload, None)
-        return is_finite and (codec.spec.lossy or bool(np.isfinite(change).all()))
+    def _batches(self, codecs: list[Partition], payloads: Array) -> list[Batch]:
+        coded = [*map(Coded, codecs, (payloads[span].data for span in spans_of(codecs)))]
+        count = max(self.space.batch_size // (codecs[0].size or 1), 1)
+        return [coded[first : first + count] for first in range(0, len(coded), count)]
 
-    def _decode_result(self, codec: Partition, payload: Array, out: Array, divisor: int) -> None:
-        is_finite = codec.decode(payload.data, out, divisor)
-        if not is_finite or not (codec.spec.lossy or np.isfinite(out).all()):
-            log.warning("the sum of the workers' changes overflowed, and was left out")
-            out[...] = 0
+    def _changes(
+        self, codecs: list[Partition], payloads: Array, writes: bool
+    ) -> Iterator[tuple[Batch, Values]]:
+        batches, count = self._batches(codecs, payloads), self.count if writes else None
+        return changes(self.space, self.parameters, self.spans, self.agreed, batches, count)
 
-    def _room(self, codecs: list[Partition]) -> Array:
-        return np.empty(codecs[0].size, self.agreed.dtype)
+    def _encode(self, batch: Batch, change: Values) -> bool:
+        for codec, _ in batch:
+            codec.state.round = self.count  # a random codec draws by it
+        return self.space.encode(batch, change) and (self._spec.lossy or self._is_finite(change))
 
-    def _changes(self, codecs: list[Partition], writes: bool) -> Iterator[tuple[Partition, Array]]:
-        """Yields each partition's weights minus the agreed ones. If it `writes`, the weights then
-        become the agreed ones plus that array, as the caller has left both.
+    def _results(
+        self, codecs: list[Partition], payloads: Array, divisor: int
+    ) -> Iterator[tuple[slice, Values]]:
+        batches = self._batches(codecs, payloads)
+        room = self.space.xp.empty_like(self.agreed[span_of(batches[0])])
+        for batch in batches:
+            span = span_of(batch)
+            out = room[: span.stop - span.start]
+            is_sound = self.space.decode(batch, out, divisor) and self._spec.lossy
+            for _, piece in () if is_sound else pieces_of(batch, out):
+                if not self._is_finite(piece):
+                    log.warning("the sum of the workers' changes overflowed, and was left out")
+                    piece[...] = 0
+            yield span, out
 
-        Only one partition's worth is held, and those tensors that had to be copied to the host.
-        """
-        room, opened, first = self._room(codecs), dict[int, Array](), 0
-        for codec in codecs:
-            start, stop, change = codec.span.start, codec.span.stop, room[: codec.size]
-            pieces = []
-            for index in range(first, len(self.spans)):
-                if (span := self.spans[index]).start >= stop:
-                    break
-                if index not in opened:
-                    weights = self.parameters[index].weights().read()
-                    opened[index] = np.require(weights, None, ["C", "W"] if writes else ["C"])
-                low, high = max(span.start, start), min(span.stop, stop)
-                own = opened[index].reshape(-1)[low - span.start : high - span.start]
-                pieces.append((own, self.agreed[low:high], change[low - start : high - start]))
-            for own, agreed, out in pieces:
-                np.subtract(own, _as_held(agreed, own), out=out)
-            yield codec, change
-            for own, agreed, out in pieces if writes else ():
-                if own.itemsize > 2:
-                    np.add(_as_held(agreed, own), out, out=own, casting="unsafe")
-                else:
-                    own[...] = _dithered(_as_held(agreed, own) + out, own, self.count)
-            while first < len(self.spans) and self.spans[first].stop <= stop:
-                if first in opened and writes:
-                    self.parameters[first].weights().write(opened[first])
-                opened.pop(first, None)
-                first += 1
-
-
-def _as_held(agreed: Array, own: Array) -> Array:
-    """Rounded to the weights' type. Otherwise a move that is too small for 16 bits would count as
-    this worker's change, and be taken back in the next round."""
-    return agreed if own.dtype == agreed.dtype else agreed.astype(own.dtype).astype(agreed.dtype)
-
-
-def _dithered(values: Array, own: Array, count: int) -> Array:
-    """Rounded to the weights' 16 bits, up or down as the round's number decides, and so right on
-    average. Rounding to the nearest would lose a small part that was sent, and send it for ever."""
-    dropped = 13 if own.dtype == np.float16 else 16
-    bits = values.astype(np.float32, copy=False).view(np.uint32)
-    bits += np.uint32(count * 0x9E3779B9 % 2**32 >> 32 - dropped)  # by the golden ratio
-    bits &= np.uint32(2**32 - 2**dropped)
-    return bits.view(np.float32)
+    def _is_finite(self, values: Values) -> bool:
+        return bool(self.space.xp.isfinite(values).all())
 
 
 def split(parameters: Sequence[Parameter], recipe: Recipe) -> list[list[Parameter]]:
     """Into runs of about equal size. No tensor is cut, so there may be fewer than asked for."""
-    sizes = [each.weights().read().size for each in parameters]
+    sizes = [math.prod(each.weights().metadata[1]) for each in parameters]
     count = recipe.fragments_for(total := sum(sizes))
     runs: dict[int, list[Parameter]] = {}
     for parameter, size, end in zip(parameters, sizes, accumulate(sizes), strict=True):

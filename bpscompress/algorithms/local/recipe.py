@@ -120,4 +120,4 @@ def for_changes(name: str, spec: Spec) -> Spec:
             f"{name}: ef=none is for gradients. Local steps keep what the codec drops, unless you "
             "pass residual_decay=0"
         )
-    return replace(spec, ef=spec.lossy, server_only=spec.lossy)
+    return replace(spec.with_kernel(name), ef=spec.lossy, server_only=spec.lossy)

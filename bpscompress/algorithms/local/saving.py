@@ -12,6 +12,7 @@ from ..._errors import ConfigError
 from ...checkpoint.arrays import OWN, Arrays
 from ...compression.partition import Array
 from ..base import Parameter
+from ..space import Values
 from .fragment import Fragment, Round
 
 _WEIGHTS, _RESIDUAL, _OPTIMIZER = f"{OWN}weights", f"{OWN}residual", f"{OWN}optimizer."
@@ -21,8 +22,9 @@ def arrays_of(fragment: Fragment, set_aside: dict[Parameter, Array]) -> Arrays:
     """`set_aside` has the worker's own weights while the model holds the agreed ones."""
     found: Arrays = {}
     flat = {"agreed": fragment.agreed, "velocity": fragment.velocity, _RESIDUAL: fragment.residual}
+    on_host = {key: fragment.space.to_host(x) for key, x in flat.items() if x is not None}
     for parameter, span, shape in _parts(fragment):
-        own = {key: x[span].reshape(shape) for key, x in flat.items() if x is not None}
+        own = {key: x[span].reshape(shape) for key, x in on_host.items()}
         weights = set_aside[parameter] if set_aside else parameter.weights().read()
         own[_WEIGHTS] = _widened(weights)
         for key, tensor in parameter.optimizer_state().items():
@@ -50,7 +52,7 @@ def restore(fragment: Fragment, arrays: Arrays) -> None:
     for parameter, span, _ in _parts(fragment):
         if "agreed" not in (own := arrays.get(parameter.name, {})):
             continue
-        fragment.agreed[span] = own["agreed"].reshape(-1)
+        _with(fragment.agreed, fragment, span, own["agreed"])
         if "velocity" in own:
             fragment.velocity = _with(fragment.velocity, fragment, span, own["velocity"])
         if _RESIDUAL in own:
@@ -74,9 +76,9 @@ def _parts(fragment: Fragment) -> Iterator[tuple[Parameter, slice, tuple[int, ..
     return zip(fragment.parameters, fragment.spans, fragment.shapes, strict=True)
 
 
-def _with(flat: Array | None, fragment: Fragment, span: slice, values: Array) -> Array:
-    flat = np.zeros_like(fragment.agreed) if flat is None else flat
-    flat[span] = values.reshape(-1)
+def _with(flat: Values | None, fragment: Fragment, span: slice, values: Array) -> Values:
+    flat = fragment.zeros() if flat is None else flat
+    flat[span] = fragment.space.from_host(values.reshape(-1))
     return flat
 
 

@@ -17,6 +17,7 @@ from ...runtime.group import Group
 from ...runtime.handle import Handle
 from ..base import Algorithm, Parameter
 from ..replicas import digest, make_equal
+from ..space import HOST, Space
 from . import saving
 from .fragment import Fragment, split
 from .pace import Pace
@@ -51,6 +52,7 @@ class LocalSteps(Algorithm):
         recipe: The settings, which must be the same on all workers.
         buffers: Floats that change without an optimizer, such as BatchNorm's statistics. They are
             averaged as they are, since a codec could make a variance negative.
+        space: Where the agreed weights lie, if it can run their codec.
     """
 
     def __init__(
@@ -60,8 +62,10 @@ class LocalSteps(Algorithm):
         parameters: Iterable[Parameter],
         recipe: Recipe,
         buffers: Sequence[Parameter] = (),
+        space: Space = HOST,
     ) -> None:
         super().__init__(group, label)
+        self._space = space
         self.recipe, self.every, self.step = recipe, recipe.first_every, 0
         self.waited = 0.0  # seconds
         self.on_fault: Callable[[], None] = self.drop_own_change
@@ -93,7 +97,7 @@ class LocalSteps(Algorithm):
         for spec, alike in by_spec.items():
             runs = split(alike, self.recipe)
             for number, run in enumerate(runs, 1):
-                fragment = Fragment(self.group, self.label, run, spec, self.recipe)
+                fragment = Fragment(self.group, self.label, run, spec, self.recipe, self._space)
                 fragment.adopt_weights()
                 self._slots.append(_Slot(fragment, number / len(runs)))
                 if self._is_agreed:
@@ -107,10 +111,10 @@ class LocalSteps(Algorithm):
             return
         rounds = [(x.fragment.name, x.due) for x in self._slots if x.fragment.round]
         are_done = all(each.round.done for each in self._fragments if each.round)
-        shared = (x for each in self._fragments for x in (each.agreed, each.velocity))
+        shared = [(each.space, x) for each in self._fragments for x in (each.agreed, each.velocity)]
         own = (
             self._clock,
-            digest(x for x in shared if x is not None),
+            digest(space.to_host(x) for space, x in shared if x is not None),
             self._is_own,
             are_done,
             rounds,
