@@ -4,24 +4,6 @@
 // the gap before it in Rice's code, and its bits. The room for those suits k elements at random
 // positions. If they lie so that they need more, the smallest are left out.
 
-struct ChunkShape {
-  ChunkShape(const Format& format, size_t length)
-      : n(length), k(std::max(size_t(format.settings[0]) * length / format.block, size_t{1})),
-        bits(unsigned(format.settings[1])), low_bits(bit_length(n / k) - 1),
-        fixed_bits(1 + low_bits + bits) {
-    // On average the low bits hold two fifths of the most that they could.
-    const size_t in_low_bits = std::min(2 * k * ((size_t{1} << low_bits) - 1) / 5, n - k);
-    const size_t usual = k * fixed_bits + ((n - k - in_low_bits) >> low_bits);
-    bytes = (std::max(usual, fixed_bits + ((n - 1) >> low_bits)) + 7) / 8;
-  }
-
-  size_t size() const { return 2 * bits + bytes; }
-
-  size_t n, k;
-  unsigned bits, low_bits, fixed_bits;
-  size_t bytes;  // after the magnitudes
-};
-
 // Finds what one block sends. The guess of the threshold costs time if it is off, but no result
 // depends on it.
 class ChunkChoice {

@@ -5,6 +5,7 @@
 #include <iterator>
 #include <utility>
 
+#include "chunk_shape.h"
 #include "payload.h"
 #include "random.h"
 
