@@ -177,6 +177,7 @@ BUILT_IN: dict[str, CodecInfo] = {
             "settings": [Amount.of(k, min(block, n)), bits, gain],
         },
         needs_feedback=True,
+        cuda=True,
         paper="Top-k in chunks with quantized values, as in Sarfi et al., 2025. Communication "
         "Efficient LLM Pre-training with SparseLoCo. arXiv:2508.15706",
     ),

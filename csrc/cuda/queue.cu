@@ -9,6 +9,19 @@
 namespace bps::cuda {
 namespace {
 
+void cut_into_chunks(Task& task) {
+  const Format& format = task.format;
+  task.chunks = uint32_t(rounded_up(format.n, format.block));
+  task.chunks_in_share = uint32_t(rounded_up(kLeastShare, format.block));
+  task.whole_chunk = ChunkShape(format, format.block);
+  task.last_chunk = ChunkShape(format, format.n - (task.chunks - 1) * format.block);
+  task.stride = task.whole_chunk.size();
+}
+
+size_t room_for_body(const Task& task) {
+  return body_size(task.format) + (task.chunks ? kChunkPadding : 0);
+}
+
 Task task_for(const Format& format, const void* data, Type type, double scale) {
   Task task{};
   task.format = format;
@@ -17,13 +30,15 @@ Task task_for(const Format& format, const void* data, Type type, double scale) {
   task.scale = float(scale);
   task.bits = level_bits(format);
   if (format.n == 0) return task;
-  task.unit = uint32_t(format.block ? format.block : format.n);
+  const bool in_chunks = is(task, Codec::chunked);
+  task.unit = uint32_t(format.block && !in_chunks ? format.block : format.n);
   task.units = uint32_t(rounded_up(format.n, task.unit));
   task.runs_in_unit = uint32_t(rounded_up(task.unit, kRun));
   task.runs = uint32_t(format.n / task.unit * task.runs_in_unit +
                        rounded_up(format.n % task.unit, kRun));
   task.tiles = uint32_t(rounded_up(task.runs, kRunsInTile));
   task.stride = block_size(format, format.block);
+  if (in_chunks) cut_into_chunks(task);
   return task;
 }
 
@@ -151,6 +166,7 @@ struct Queue::Parts {
   Buffer<uint32_t> indices, histograms, candidates;
   Buffer<uint2> peaks;
   Buffer<uint64_t> counts;
+  Buffer<Entry> entries;
 
   std::vector<Task> tasks;
   std::vector<Share> shares;
@@ -180,7 +196,7 @@ void Queue::encode(std::vector<Encoding>& encodings) {
   for (const Encoding& encoding : encodings) tasks.push_back(task_for(encoding));
   if (tasks.empty()) return;
 
-  parts.lay_out(kEncoding, [](const Task& task) { return body_size(task.format); });
+  parts.lay_out(kEncoding, room_for_body);
   share_out(parts.partials, tasks, &Task::partials,
             [](const Task& task) { return is_measured(task) ? task.runs : 0; });
   share_out(parts.indices, tasks, &Task::indices, [](const Task& task) { return task.format.k; });
@@ -189,6 +205,8 @@ void Queue::encode(std::vector<Encoding>& encodings) {
             [](const Task& task) { return stretches(task) * kThreads; });
   share_out(parts.peaks, tasks, &Task::peaks,
             [](const Task& task) { return tiles<Codec::topk>(task) * kThreads * 2; });
+  share_out(parts.entries, tasks, &Task::entries,
+            [](const Task& task) { return chunk_shares(task) * task.whole_chunk.k; });
   const size_t bins = share_out(parts.histograms, tasks, &Task::histograms, [](const Task& task) {
     return is(task, Codec::topk) ? kHistograms * kBins : 0;
   });
@@ -225,8 +243,8 @@ void Queue::decode(std::vector<Decoding>& decodings) {
     return is_sparse(format) ? format.k * width(format.values) : body_size(format);
   };
   parts.lay_out(kDecoding, [&](const Task& task) {
-    const size_t size = size_of_values(task.format);
-    return is_sparse(task.format) ? aligned(size) + 4 * (task.format.k + task.tiles + 1) : size;
+    if (!is_sparse(task.format)) return room_for_body(task);
+    return aligned(size_of_values(task.format)) + 4 * (task.format.k + task.tiles + 1);
   });
   for (size_t i = 0; i < tasks.size(); ++i) {
     Task& task = tasks[i];

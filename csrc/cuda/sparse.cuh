@@ -35,13 +35,13 @@ BPS_KERNEL write_values(Work work) {
 }
 
 // Clears a tile, and writes its values while it is in the cache. Any flagged partition comes here
-// too, since it is NaN with no values.
+// too, since it is NaN with no values. So does chunked, whose values follow in `read_chunks`.
 BPS_KERNEL read_sparse(Work work) {
   const Task& task = work.task();
   Values background;
   BPS_EACH(e) background.at[e] = __uint_as_float(task.flagged ? kNan : 0);
   store(task.data, task.type, Run(work), background);
-  if (task.flagged) return;
+  if (task.flagged || task.format.codec == Codec::chunked) return;
   __syncthreads();
   const Wire wire(task.format.values, task.found->word);
   const Sink sink(task);

@@ -1,6 +1,7 @@
 // Which kernels run, in which order, and on how many thread blocks for each partition.
 #pragma once
 
+#include "chunked.cuh"
 #include "dense.cuh"
 #include "dithering.cuh"
 #include "onebit.cuh"
@@ -29,7 +30,8 @@ inline bool is_unscaled(const Task& task) {
 
 // Random-k has no use for a measure, but that pass is all the rest that it needs.
 inline bool is_measured(const Task& task) {
-  return !is(task, Codec::topk) && !is_unscaled(task) && !has_small_blocks(task);
+  const bool selects = is(task, Codec::topk) || is(task, Codec::chunked);
+  return !selects && !is_unscaled(task) && !has_small_blocks(task);
 }
 
 template <Codec codec>
@@ -68,7 +70,11 @@ inline size_t float16_values(const Task& task) {
 inline size_t index_bytes(const Task& task) { return rounded_up(task.packing.size(), kThreads); }
 
 inline size_t sparse_tiles(const Task& task) {
-  return is_sparse(task.format) || task.flagged ? task.tiles : 0;
+  return is_sparse(task.format) || is(task, Codec::chunked) || task.flagged ? task.tiles : 0;
+}
+
+inline size_t chunk_shares(const Task& task) {
+  return task.chunks && !task.flagged ? rounded_up(task.chunks, task.chunks_in_share) : 0;
 }
 
 const std::vector<Step> kEncoding = {
@@ -96,6 +102,9 @@ const std::vector<Step> kEncoding = {
     {draw_positions, drawn_values},
     {measure_values, float16_values},
     {write_values, values},
+
+    {prepare_chunks, tiles<Codec::chunked>},
+    {write_chunks, chunk_shares},
 };
 
 const std::vector<Step> kDecoding = {
@@ -104,6 +113,7 @@ const std::vector<Step> kDecoding = {
     {read_runs<Quantize>, tiles<Codec::quantize>},
     {read_runs<Dithering>, tiles<Codec::dithering>},
     {read_sparse, sparse_tiles},
+    {read_chunks, chunk_shares},
 };
 
 }  // namespace bps::cuda

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include "../chunk_shape.h"
 #include "../payload.h"
 #include "../random.h"
 
@@ -12,7 +13,9 @@
 namespace bps::cuda {
 
 // The codecs that have kernels here, by their numbers in codecs.h.
-enum Codec : uint8_t { none = 0, onebit = 1, topk = 2, randomk = 3, dithering = 4, quantize = 5 };
+enum Codec : uint8_t {
+  none = 0, onebit = 1, topk = 2, randomk = 3, dithering = 4, quantize = 5, chunked = 6
+};
 
 constexpr unsigned kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp, kAllLanes = 0xffffffff;
 
@@ -34,13 +37,20 @@ struct Findings {
   Cut cuts[2];       // a kernel reads one, and writes the other for the next
 };
 
+// An element that chunked may send.
+struct alignas(8) Entry {
+  uint32_t index;  // within its chunk
+  float value;
+};
+
 // One partition. The elements that share a scale are a unit: a block of the codec's, or else all.
+// Chunked's blocks are called chunks. They are no units, so its tiles ignore their borders.
 struct Task {
   Format format;
   bool flagged;  // in decoding
   uint32_t unit, units, runs_in_unit, runs, tiles;
   uint32_t bits;    // of a level
-  size_t stride;    // of the units, in the body
+  size_t stride;    // of the units or chunks, in the body
   uint8_t* body;    // aligned to 16 bytes
   Findings* found;  // in decoding, only its `word` is set
 
@@ -63,6 +73,11 @@ struct Task {
   uint2* peaks;          // for each stretch, each lane's four
   uint32_t* candidates;  // for each stretch, a bit for each quad
   uint64_t* counts;      // for each thread block
+
+  // Chunked's.
+  uint32_t chunks, chunks_in_share;
+  ChunkShape whole_chunk, last_chunk;
+  Entry* entries;  // a whole chunk's k, for each thread block
 };
 
 // A thread block's part of a task.

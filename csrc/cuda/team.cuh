@@ -33,17 +33,29 @@ struct Run {
     first = unit * task.unit + offset;
     const uint32_t left = min(task.unit - offset, uint32_t(task.format.n) - first);
     length = exists ? min(left, uint32_t{kRun}) : 0;
-    present = ~0u;
-    if (length < kRun) {
-      present = 0;
-      BPS_EACH(e) present |= uint32_t{place_of(e) < length} << e;
-    }
+    note_the_present();
+  }
+
+  // In a tile that begins at any element, and stops at `end` if that comes first. It has no unit.
+  BPS_DEVICE Run(uint32_t begin, uint32_t end) : number(0), unit(0), offset(0) {
+    first = min(begin + uint32_t(threadIdx.x / kTeam * kRun), end);
+    length = min(end - first, uint32_t{kRun});
+    note_the_present();
   }
 
   BPS_DEVICE bool whole_warp_is_idle() const { return !__ballot_sync(kAllLanes, length > 0); }
 
   uint32_t number, unit, offset, first, length;  // `offset` is within the unit
   uint32_t present;                              // a bit for each of the lane's elements
+
+ private:
+  BPS_DEVICE void note_the_present() {
+    present = ~0u;
+    if (length < kRun) {
+      present = 0;
+      BPS_EACH(e) present |= uint32_t{place_of(e) < length} << e;
+    }
+  }
 };
 
 BPS_DEVICE bool in_vectors(const void* start, Type type, const Run& run) {

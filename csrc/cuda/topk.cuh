@@ -48,12 +48,11 @@ class Tally {
   uint32_t* bins_;
 };
 
-// Adds the digit at which a histogram reaches k. Every block does this for itself, which takes less
-// time than a launch in between.
-BPS_DEVICE Cut choose(const Task& task, unsigned histogram, unsigned digit, Cut known) {
+// Adds the digit at which a histogram, aligned to 16 bytes, reaches k.
+BPS_DEVICE Cut choose(const uint32_t* histogram, uint32_t k, unsigned digit, Cut known) {
   __shared__ Cut chosen;
-  const uint32_t k = uint32_t(task.format.k), lowest = kBins - (threadIdx.x + 1) * kOwnBins;
-  const uint4* const bins = reinterpret_cast<uint4*>(task.histograms + histogram * kBins + lowest);
+  const uint32_t lowest = kBins - (threadIdx.x + 1) * kOwnBins;
+  const uint4* const bins = reinterpret_cast<const uint4*>(histogram + lowest);
   const uint4 low = bins[0], high = bins[1];
   const uint32_t counts[kOwnBins] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
   uint32_t own = 0, total;
@@ -67,6 +66,11 @@ BPS_DEVICE Cut choose(const Task& task, unsigned histogram, unsigned digit, Cut 
   }
   __syncthreads();
   return chosen;
+}
+
+// Every block does this for itself, which takes less time than a launch in between.
+BPS_DEVICE Cut choose(const Task& task, unsigned histogram, unsigned digit, Cut known) {
+  return choose(task.histograms + histogram * kBins, uint32_t(task.format.k), digit, known);
 }
 
 // The cut with that many digits, which it also leaves for the next kernel.

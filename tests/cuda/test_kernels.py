@@ -129,3 +129,65 @@ def test_a_built_in_codec_without_cuda_kernels_goes_through_the_host(monkeypatch
     for step in range(2):
         g = gradient(900, step)
         assert_array_equal(twins.decompress(twins.compress(g)), reference.send(g))
+
+
+@pytest.mark.parametrize("bits", [1, 2])
+@pytest.mark.parametrize("k", ["0.01%", "4.4%", "60%", "100%"])
+@pytest.mark.parametrize("block", [1, 3, 257, 4096, 8193, 2**20])
+def test_chunks_of_any_length_give_the_cpus_bytes(block, k, bits):
+    size = min(20 * block + 2, 20_011)
+    twins = gpu.Twins(size, compressor="chunked", k=k, bits=bits, block=block, **STATEFUL)
+    for step in range(2):
+        twins.decompress(twins.compress(np.round(gradient(size, step), 1)))
+
+
+@pytest.mark.parametrize("bits", [1, 2])
+@pytest.mark.parametrize("k", [1, 440, 5000])
+def test_chunked_leaves_out_what_the_cpu_leaves_out(k, bits):
+    block = 10_000
+    x, at = gradient(block, 0), np.arange(block)
+    chunks = [
+        x * np.where(at % 17, 1e-3, 1),
+        np.sign(x) * np.where(at < 9500, 1e-3, 1),
+        x * np.where(at == block - 1, 1e6, 1),
+        x * 10.0 ** np.linspace(-20, 20, block),
+        x * (at % 1000 == 999),
+        x * 0,
+        x * 1e-44,
+        np.sign(x) * 3.4e38,
+        -np.ones(block),
+    ]
+    x = np.concatenate(chunks).astype("f4")
+    twins = gpu.Twins(x.size, compressor="chunked", k=k, bits=bits, block=block, gain=1.3)
+    for each in (x, np.zeros_like(x)):
+        twins.decompress(twins.compress(each))
+
+
+def test_chunked_sums_in_the_cpus_order():
+    """The large terms put the mean just between two float32, and half of it decides whether the
+    last element is sent. The small terms are lost unless they come first."""
+    large, small = [1020, 3.5 + 2.0**-14], [2.0**-45] * 1021
+    sent = set()
+    for terms in (large + small, small + large):
+        x = np.float32([*terms, 0.5])
+        twins = gpu.Twins(x.size, compressor="chunked", k="100%")
+        sent.add(np.count_nonzero(twins.decompress(twins.compress(x))))
+    assert sent == {2, 3}
+
+
+def test_chunked_takes_whole_partitions_as_local_steps_send_them():
+    x = gradient(1_024_000 + 70_001, 0)
+    params = {"compressor": "chunked", "k": "4.4%", "block": 2**20, "gain": 1.3, "ef": "none"}
+    twins = gpu.Twins(x.size, partition_bytes=4_096_000, **params)
+    twins.decompress(twins.compress(x))
+
+
+@pytest.mark.parametrize("ones", [0.002, 0.5, 0.97, 1])
+@pytest.mark.parametrize(("k", "bits"), [(1, 1), (0.044, 1), (0.044, 2), ("100%", 2)])
+def test_chunked_decodes_any_codes_as_the_cpu_does(k, bits, ones):
+    size = 30_001
+    twins = gpu.Twins(size, compressor="chunked", k=k, bits=bits, block=2**20)
+    payload, start = twins.cpu.compress(gradient(size, 0)), 16 + 2 * bits
+    noise = np.random.default_rng(0).random(8 * (len(payload) - start)) < ones
+    payload[start:] = np.packbits(noise).tobytes()
+    twins.decompress(payload)
