@@ -8,6 +8,7 @@ import numpy as np
 
 from .._errors import ConfigError
 from .._log import counted
+from ..algorithms.local.recipe import CODEC
 from ..compression.partition import Array
 from ..settings import MAX_THREADS, read_compute
 from . import cpu_kernels, plots
@@ -16,6 +17,7 @@ from .presets import INPUTS, LOSSY, chosen_codecs
 from .report import Report, require_memory
 from .units import figure
 
+_GPU_CODECS = (*LOSSY, "chunked ef=vanilla", f"{CODEC} ef=none")  # the last is local steps'
 _SIZES = (25_600_000, 2_560_000, 65_536)
 _GRADIENTS = 3  # they take turns, so that none is in the cache only for having just been used
 _TITLE = "Speed as a fraction of that of a += b"
@@ -73,7 +75,8 @@ class _Case(NamedTuple):
 def run(args: Namespace) -> int:
     on_gpu, rounds = args.device == "cuda", args.rounds
     report = Report(args, "bench kernels" + " --device cuda" * on_gpu)
-    codecs, cases = chosen_codecs(args.codec, LOSSY), _cases(args, on_gpu)
+    codecs = chosen_codecs(args.codec, _GPU_CODECS if on_gpu else LOSSY)
+    cases = _cases(args, on_gpu)
     gpu, base = Gpu(codecs) if on_gpu else None, cases[0]
     speeds: dict[_Case, Speeds] = {case: {} for case in cases}
     with report.progress(len(cases) * len(codecs)):
