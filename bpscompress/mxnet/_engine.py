@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from ctypes import byref, c_void_p
 from functools import partial
+from threading import Lock
 from types import SimpleNamespace
 from typing import cast
 
@@ -36,19 +37,28 @@ _LIB = mx.base._LIB
 _REORDER = "_ZNK5mxnet7NDArray20Reorder2DefaultAsyncEv"  # NDArray::Reorder2DefaultAsync()
 _NEW_ERROR = "_ZNSt13runtime_errorC1EPKc"  # std::runtime_error::runtime_error(const char*)
 _DELETE_ERROR = "_ZNSt13runtime_errorD1Ev"
+_GET_ENGINE = "_ZN5mxnet6Engine3GetEv"
+_LIST_ERROR = (  # ThreadedEngine::AddToGlobalExceptions(const shared_ptr<exception_ptr>&)
+    "_ZN5mxnet6engine14ThreadedEngine21AddToGlobalExceptions"
+    "ERKSt10shared_ptrINSt15__exception_ptr13exception_ptrEE"
+)
+_ALLOCATE, _FREE = "_Znwm", "_ZdlPv"  # operator new and operator delete
+_SYMBOLS = _REORDER, _NEW_ERROR, _DELETE_ERROR, _GET_ENGINE, _LIST_ERROR, _ALLOCATE, _FREE
+_ERROR_LIST_BYTES = 2**24  # for a million errors. Only the pages that are used take memory
 _CPU = (ctypes.c_int32 * 2)(1, 0)
 _Callback = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
 
 USES_ENGINE = (
     mx.__version__.startswith("1.9.")
     and os.environ.get("MXNET_ENGINE_TYPE") != "NaiveEngine"
-    and all(hasattr(_LIB, symbol) for symbol in (_REORDER, _NEW_ERROR, _DELETE_ERROR))
+    and all(hasattr(_LIB, symbol) for symbol in _SYMBOLS)
 )
 
 _sequence_numbers = itertools.count(1)
 # By sequence number, until a callback has returned.
 _pushed: dict[int, tuple[Engine, Operation, NDArray, TensorMetadata]] = {}
 _started: set[int] = set()
+_reporting = Lock()  # MXNet has no lock for its list of errors
 
 
 def checked(name: str, array: object) -> NDArray:
@@ -121,12 +131,13 @@ def _start(_context: int, completion: int, number: int) -> None:
     _started.add(number)
     # The completion lives on the engine's stack, as three words: callback, engine, parameter.
     words = tuple((c_void_p * 3).from_address(completion))
-    operation.future.then(partial(_complete, words, array))
     try:
         if not operation.future.done:
             engine.pipeline.release(operation, _view(array, _current_pointer(array), metadata))
     except Exception as error:
         engine.pipeline.abort(f"cannot read {operation.signature.name!r}: {error}")
+    # Last, since a failure may complete it at any moment, and then the array is no longer ours.
+    operation.future.then(partial(_complete, words, array))
     del _pushed[number]
 
 
@@ -154,8 +165,31 @@ def _complete(words: tuple[int, int, int], _kept_alive: NDArray, error: Error | 
     text = f"bpscompress.{type(error).__name__}: {error}"
     native = ctypes.create_string_buffer(64)
     getattr(_LIB, _NEW_ERROR)(native, text.encode(errors="backslashreplace"))
-    _Callback(callback)(engine, parameter, ctypes.addressof(native))
+    with _reporting:
+        _Callback(callback)(engine, parameter, ctypes.addressof(native))
     getattr(_LIB, _DELETE_ERROR)(native)
+
+
+def _reserve_room_for_errors() -> None:
+    """The engine lists each error in a `std::vector`, which every operation on a failed array
+    searches, with no lock. If the vector moves meanwhile, the search misses and appends too, which
+    corrupts the heap. A failed job adds an error for each array, so the vector must never move."""
+    get_engine = ctypes.CFUNCTYPE(c_void_p)((_GET_ENGINE, _LIB))
+    allocate = ctypes.CFUNCTYPE(c_void_p, ctypes.c_size_t)((_ALLOCATE, _LIB))
+    free = ctypes.CFUNCTYPE(None, c_void_p)((_FREE, _LIB))
+    # Adding an empty entry to a blank stand-in for the engine shows where the vector is.
+    blank = (ctypes.c_size_t * 512)()
+    getattr(_LIB, _LIST_ERROR)(blank, (c_void_p * 2)())
+    index = next(index for index, word in enumerate(blank) if word)
+    free(blank[index])
+
+    vector = (ctypes.c_size_t * 3).from_address(get_engine() + index * ctypes.sizeof(c_void_p))
+    begin, end, limit = vector
+    if limit - begin < _ERROR_LIST_BYTES:
+        room = allocate(_ERROR_LIST_BYTES)
+        ctypes.memmove(room, begin, end - begin)
+        vector[:] = [room, room + end - begin, room + _ERROR_LIST_BYTES]
+        free(begin)
 
 
 def _current_pointer(array: NDArray) -> int:
@@ -213,6 +247,8 @@ def forget_failures() -> None:
         mx.nd.waitall()
 
 
+if USES_ENGINE:
+    _reserve_room_for_errors()  # now, before operations that could fail are under way
 for _kind in (Error, JobError):
     mx.base.error_types[f"bpscompress.{_kind.__name__}"] = partial(_raised_by_a_read, _kind)
 os.register_at_fork(before=_settle_before_fork)
