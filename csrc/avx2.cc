@@ -30,6 +30,11 @@ BPS_INLINE Floats negated_where(uint32_t bits, unsigned first, Floats x) {
 BPS_INLINE uint32_t lane_bits(Ints condition) { return _mm256_movemask_ps((__m256)condition); }
 BPS_INLINE int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 
+BPS_INLINE uint32_t group_bits(const Ints* group) {
+  return lane_bits(group[0]) | lane_bits(group[1]) << 8 | lane_bits(group[2]) << 16 |
+         lane_bits(group[3]) << 24;
+}
+
 BPS_INLINE Doubles widen_low(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
 BPS_INLINE Doubles widen_high(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
 
@@ -79,6 +84,26 @@ BPS_INLINE void to_nibbles(const Ints* group, uint8_t* out) {
 
 BPS_INLINE Ints from_bytes(const uint8_t* in) {
   return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(in)));
+}
+
+// For each set of lanes, their numbers in order.
+struct LaneLists {
+  constexpr LaneLists() {
+    for (unsigned bits = 0; bits < 256; ++bits) {
+      for (unsigned lane = 0, at = 0; lane < 8; ++lane) {
+        if (bits >> lane & 1) of[bits][at++] = uint8_t(lane);
+      }
+    }
+  }
+  uint8_t of[256][8] = {};
+};
+constexpr LaneLists kLaneLists;
+
+// Writes the lanes that `bits` names side by side, and may fill the rest of a vector with anything.
+BPS_INLINE void write_lanes(void* target, Words x, uint32_t bits) {
+  const __m256i order = (__m256i)from_bytes(kLaneLists.of[bits]);
+  const __m256i packed = _mm256_permutevar8x32_epi32((__m256i)x, order);
+  _mm256_storeu_si256(static_cast<__m256i*>(target), packed);
 }
 
 // NumPy aligns its arrays to 16 bytes only.

@@ -31,6 +31,11 @@ BPS_INLINE Vector read_vector(const char* bytes, size_t v) {
   return vector;
 }
 
+template <class Vector, class Element>
+BPS_INLINE Vector vector_at(const Element* first) {
+  return read_vector<Vector>(reinterpret_cast<const char*>(first), 0);
+}
+
 template <class Vector>
 BPS_INLINE void write_vector(char* bytes, size_t v, Vector vector) {
   std::memcpy(bytes + v * sizeof vector, &vector, sizeof vector);

@@ -16,13 +16,23 @@ BPS_INLINE Floats negated_where(uint32_t bits, unsigned first, Floats x) {
   return (Floats)((Words)x ^ ((Words)((bits & own) == own) & ~kMagnitudeBits));
 }
 
-// One bit for each lane of a comparison.
-BPS_INLINE uint32_t lane_bits(Ints condition) {
-  const Ints bits = condition & Ints{1, 2, 4, 8};
+BPS_INLINE uint32_t union_of_lanes(Words bits) {
   uint64_t halves[2];
   std::memcpy(halves, &bits, sizeof bits);
   const uint64_t both = halves[0] | halves[1];
   return static_cast<uint32_t>(both | both >> 32);
+}
+
+// One bit for each lane of a comparison.
+BPS_INLINE uint32_t lane_bits(Ints condition) {
+  return union_of_lanes((Words)condition & Words{1, 2, 4, 8});
+}
+
+// The same for a group of 32.
+BPS_INLINE uint32_t group_bits(const Ints* group) {
+  Words bits{};
+  for (unsigned v = 0; v < 8; ++v) bits |= (Words)group[v] & Words{1, 2, 4, 8} << 4 * v;
+  return union_of_lanes(bits);
 }
 
 BPS_INLINE int count_bits(uint32_t bits) {
@@ -85,6 +95,15 @@ BPS_INLINE void to_nibbles(const Ints* group, uint8_t* out) {
 
 BPS_INLINE Ints from_bytes(const uint8_t* in) {
   return Ints{int8_t(in[0]), int8_t(in[1]), int8_t(in[2]), int8_t(in[3])};
+}
+
+// Writes the lanes that `bits` names side by side, and may fill the rest of a vector with anything.
+BPS_INLINE void write_lanes(void* target, Words x, uint32_t bits) {
+  char* at = static_cast<char*>(target);
+  for (size_t lane = 0; lane < kLanes; at += 4 * (bits >> lane++ & 1)) {
+    const uint32_t word = x[lane];
+    std::memcpy(at, &word, 4);
+  }
 }
 
 BPS_INLINE void write_past_cache(float* target, Floats x) { std::memcpy(target, &x, sizeof x); }

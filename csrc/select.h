@@ -14,18 +14,23 @@ inline uint32_t key_of(float value) {
 
 BPS_INLINE int bit_length(uint64_t value) { return 64 - __builtin_clzll(value); }
 
+// Whether `write_lanes` beats a loop over the elements. Without a shuffle it is that loop.
+constexpr bool kShuffles = kLanes > 4;
+
 // Moves the keys in [least, least + span] to the front, and counts them. Most vectors have none.
 BPS_INLINE size_t keep_within(uint32_t* keys, size_t count, uint32_t least, uint32_t span) {
-  size_t kept = 0;
-  for (size_t start = 0; start < count; start += kLanes) {
-    const size_t stop = start + kLanes < count ? start + kLanes : count;
-    const char* const bytes = reinterpret_cast<const char*>(keys + start);
-    if (stop < count && !lane_bits(read_vector<Words>(bytes, 0) - least <= span)) continue;
-    for (size_t i = start; i < stop; ++i) {
-      const uint32_t key = keys[i];
-      keys[kept] = key;
-      kept += key - least <= span;
-    }
+  size_t kept = 0, i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Words some = vector_at<Words>(keys + i);
+    const uint32_t within = lane_bits(some - least <= span);
+    if (!kShuffles && !within) continue;
+    write_lanes(keys + kept, some, within);
+    kept += count_bits(within);
+  }
+  for (; i < count; ++i) {
+    const uint32_t key = keys[i];
+    keys[kept] = key;
+    kept += key - least <= span;
   }
   return kept;
 }
@@ -50,9 +55,47 @@ Cut kth_largest(uint32_t* keys, size_t count, size_t k) {
     uint32_t bucket = (high - low) >> shift;
     std::memset(histogram, 0, (bucket + 1) * sizeof *histogram);
     for (size_t i = 0; i < count; ++i) ++histogram[(keys[i] - low) >> shift];
-    while (greater + histogram[bucket] < k) greater += histogram[bucket--];
+    if (k - greater <= count / 4) {
+      while (greater + histogram[bucket] < k) greater += histogram[bucket--];
+    } else {  // large magnitudes lie far apart, so the way from below is the shorter
+      greater += count - histogram[bucket = 0];
+      while (greater >= k) greater -= histogram[++bucket];
+    }
     count = keep_within(keys, count, low + (bucket << shift), (1u << shift) - 1);
   }
+}
+
+// Of the values in [i, stop), moves those whose keys reach `least` to the places from `kept` on,
+// with their indices. Returns where they end.
+BPS_INLINE size_t keep_from(uint32_t least, float* values, uint32_t* indices, size_t i, size_t stop,
+                            size_t kept) {
+  for (; kShuffles && i + kLanes <= stop; i += kLanes) {
+    const Floats some = vector_at<Floats>(values + i);
+    const uint32_t passed = lane_bits(keys_of(some) > int32_t(least - 1));
+    write_lanes(values + kept, (Words)some, passed);
+    write_lanes(indices + kept, vector_at<Words>(indices + i), passed);
+    kept += count_bits(passed);
+  }
+  for (; i < stop; ++i) {
+    const float value = values[i];
+    values[kept] = value;
+    indices[kept] = indices[i];
+    kept += key_of(value) >= least;
+  }
+  return kept;
+}
+
+// How many values it takes to meet `key` that many times. It must occur so often.
+BPS_INLINE size_t length_with(uint32_t key, size_t times, const float* values, size_t count) {
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Ints keys = keys_of(vector_at<Floats>(values + i));
+    const size_t met = count_bits(lane_bits(keys == int32_t(key)));
+    if (met >= times) break;
+    times -= met;
+  }
+  while (times > 0) times -= key_of(values[i++]) == key;
+  return i;
 }
 
 // Moves the k largest magnitudes and their indices to the front, keeping their order; among
@@ -60,16 +103,8 @@ Cut kth_largest(uint32_t* keys, size_t count, size_t k) {
 uint32_t keep_largest(float* values, uint32_t* indices, size_t count, size_t k, uint32_t* keys) {
   for (size_t i = 0; i < count; ++i) keys[i] = key_of(values[i]);
   const Cut cut = kth_largest(keys, count, k);
-  size_t kept = 0, i = 0;
-  const auto keep_from = [&](uint32_t least) {
-    const float value = values[i];
-    const uint32_t key = key_of(value);
-    values[kept] = value;
-    indices[kept] = indices[i++];
-    kept += key >= least;
-    return key == least;
-  };
-  for (size_t ties = k - cut.greater; ties > 0;) ties -= keep_from(cut.key);
-  while (kept < k) keep_from(cut.key + 1);
+  const size_t with_ties = length_with(cut.key, k - cut.greater, values, count);
+  const size_t kept = keep_from(cut.key, values, indices, 0, with_ties, 0);
+  keep_from(cut.key + 1, values, indices, with_ties, count, kept);
   return cut.key;
 }
