@@ -9,6 +9,7 @@
 #include "sums.h"
 #include "levels.h"
 #include "select.h"
+#include "largest.h"
 #include "codec.h"
 
 #include "dense.h"
