@@ -7,8 +7,8 @@
 struct ChunkShape {
   ChunkShape(const Format& format, size_t length)
       : n(length), k(std::max(size_t(format.settings[0]) * length / format.block, size_t{1})),
-        bits(unsigned(format.settings[1])), low_bits(bit_length(n / k) - 1),
-        fixed_bits(1 + low_bits + bits) {
+        bits(unsigned(format.settings[1])), code(bit_length(n / k) - 1, bits) {
+    const unsigned low_bits = code.low_bits, fixed_bits = code.fixed_bits;
     // On average the low bits hold two fifths of the most that they could.
     const size_t in_low_bits = std::min(2 * k * ((size_t{1} << low_bits) - 1) / 5, n - k);
     const size_t usual = k * fixed_bits + ((n - k - in_low_bits) >> low_bits);
@@ -18,107 +18,28 @@ struct ChunkShape {
   size_t size() const { return 2 * bits + bytes; }
 
   size_t n, k;
-  unsigned bits, low_bits, fixed_bits;
+  unsigned bits;
+  Rice code;
   size_t bytes;  // after the magnitudes
 };
 
-// Finds what one block sends. The guess of the threshold costs time if it is off, but no result
-// depends on it.
-class ChunkChoice {
- public:
-  ChunkChoice(size_t block, Workspace& work)
-      : values(work.values.get(block + 64)), indices(work.indices.get(block + 64)),
-        keys_(work.keys.get(block + 64)) {}
-
-  // `x` is followed by zeros, up to a multiple of 64.
-  BPS_INLINE void choose(const float* x, const ChunkShape& shape, uint32_t largest) {
-    constexpr uint32_t kOctave = 1 << 23;
-    const bool is_long = shape.n >= kLongBlock;
-    uint32_t bar = std::min(is_long ? sampled_cut(x, shape) : cut_, largest);
-    for (uint64_t step = kOctave / (is_long ? 16 : 8); true; step *= 4) {
-      bar = bar > step ? uint32_t(bar - step) : 0;
-      gather(x, shape.n, bar);
-      if (count >= shape.k || bar == 0) break;
-    }
-    if (count >= shape.k) cut_ = keep(shape.k);
-
-    // Sending the common magnitude for an element under half of it would enlarge its error.
-    const float least = float(mean() / 2);
-    size_t kept = 0;
-    for (size_t j = 0; j < count; ++j) {
-      values[kept] = values[j];
-      indices[kept] = indices[j];
-      kept += std::abs(values[j]) >= least;
-    }
-    count = kept;
-
-    size_t needed = count * shape.fixed_bits;
-    for (size_t j = 0, next = 0; j < count; next = indices[j++] + 1) {
-      needed += (indices[j] - next) >> shape.low_bits;
-    }
-    if (needed > 8 * shape.bytes) {
-      // Leaving one out joins two gaps, which costs one bit at most.
-      const size_t saved = shape.fixed_bits - 1;
-      keep(count - std::min((needed - 8 * shape.bytes + saved - 1) / saved, count - 1));
-    }
+// Leaves out those of a block's k largest that it does not send, and updates `all` to match.
+inline void trim_chunk(const ChunkShape& shape, Largest& chosen, Magnitudes& all) {
+  // Sending the common magnitude for an element under half of it would enlarge its error.
+  if (const uint32_t least = key_of(float(all.mean() / 2)); least > all.least) {
+    chosen.count = keep_from(least, chosen.values, chosen.indices, 0, chosen.count, 0);
   }
-
-  BPS_INLINE double mean() const {
-    double sum = 0;
-    for (size_t j = 0; j < count; ++j) sum += std::abs(values[j]);
-    return count ? sum / double(count) : 0;
+  const size_t count = chosen.count, needed = shape.code.bits_for(chosen.indices, count);
+  if (needed > 8 * shape.bytes) {
+    // Leaving one out joins two gaps, which costs one bit at most.
+    const size_t saved = shape.code.fixed_bits - 1;
+    chosen.keep(count - std::min((needed - 8 * shape.bytes + saved - 1) / saved, count - 1));
   }
+  if (chosen.count < all.count) all = Magnitudes(chosen.values, chosen.count);
+}
 
-  float* const values;
-  uint32_t* const indices;
-  size_t count = 0;
-
- private:
-  static constexpr size_t kSampled = 4096, kLongBlock = 8 * kSampled;
-
-  BPS_INLINE uint32_t sampled_cut(const float* x, const ChunkShape& shape) {
-    const size_t spacing = shape.n / kSampled;
-    for (size_t j = 0; j < kSampled; ++j) {
-      keys_[j] = key_of(x[j * spacing + random_below(0, j, spacing)]);
-    }
-    return kth_largest(keys_, kSampled, std::max(shape.k * kSampled / shape.n, size_t{1})).key;
-  }
-
-  // Those whose keys lie above the bar.
-  BPS_INLINE void gather(const float* x, size_t n, uint32_t bar) {
-    const char* const bytes = reinterpret_cast<const char*>(x);
-    size_t found = 0;
-    for (size_t first = 0; first < n; first += 64) {
-      uint64_t passed = 0;
-      _Pragma("GCC unroll 16") for (size_t v = 0; v < 64 / kLanes; ++v) {
-        const Ints keys = keys_of(read_vector<Floats>(bytes, first / kLanes + v));
-        passed |= uint64_t{lane_bits(keys > int32_t(bar))} << v * kLanes;
-      }
-      uint32_t* at = indices + found;
-      found += count_bits(uint32_t(passed)) + count_bits(uint32_t(passed >> 32));
-      do {  // eight at a time, whether they exist or not, since their number cannot be predicted
-        _Pragma("GCC unroll 8") for (size_t j = 0; j < 8; ++j, passed &= passed - 1) {
-          *at++ = uint32_t(first + __builtin_ctzll(passed | uint64_t{1} << 63));
-        }
-      } while (passed);
-    }
-    for (size_t j = 0; j < found; ++j) values[j] = x[indices[j]];
-    count = found;
-  }
-
-  BPS_INLINE uint32_t keep(size_t k) {
-    const uint32_t least = keep_largest(values, indices, count, k, keys_);
-    count = k;
-    return least;
-  }
-
-  uint32_t* const keys_;
-  uint32_t cut_ = kInfinityBits;  // the last block's
-};
-
-inline uint16_t chunk_magnitude(double sum, size_t count, double gain) {
-  const float wide = float(std::min(count ? sum / double(count) * gain : 0, double{kLargestFloat}));
-  return to_bfloat16(Floats{} + wide)[0];
+inline uint16_t chunk_magnitude(const Magnitudes& some, double gain) {
+  return to_bfloat16(Floats{} + float(std::min(some.mean() * gain, double{kLargestFloat})))[0];
 }
 
 inline float chunk_magnitude_at(const uint8_t* block, size_t which) {
@@ -128,64 +49,53 @@ inline float chunk_magnitude_at(const uint8_t* block, size_t which) {
 }
 
 // `room` is for the block's bytes and eight more.
-BPS_INLINE void write_chunk(const ChunkShape& shape, const ChunkChoice& chosen, double gain,
-                            uint8_t* block, float* residual, uint8_t* room) {
+inline void write_chunk(const ChunkShape& shape, const Largest& chosen, const Magnitudes& all,
+                        double gain, uint8_t* block, uint8_t* room, float* residual) {
+  const float* const values = chosen.values;
+  const uint32_t* const indices = chosen.indices;
   const size_t count = chosen.count;
-  const double split = shape.bits == 2 ? chosen.mean() : HUGE_VAL;
-  double small = 0, large = 0;
-  size_t larger_ones = 0;
-  for (size_t j = 0; j < count; ++j) {
-    const double magnitude = std::abs(chosen.values[j]);
-    small += magnitude > split ? 0 : magnitude;
-    large += magnitude > split ? magnitude : 0;
-    larger_ones += magnitude > split;
+  uint32_t split = kMagnitudeBits;  // keys above it have the second magnitude
+  uint16_t halves[2] = {chunk_magnitude(all, gain)};
+  if (shape.bits == 2) {
+    const float nearest = float(all.mean());
+    split = key_of(nearest) - (nearest > all.mean());
+    halves[0] = chunk_magnitude(Magnitudes(values, count, 0, split), gain);
+    halves[1] = chunk_magnitude(Magnitudes(values, count, split), gain);
   }
-  const uint16_t halves[] = {chunk_magnitude(small, count - larger_ones, gain),
-                             chunk_magnitude(large, larger_ones, gain)};
   std::memcpy(block, halves, 2 * shape.bits);
-  const float magnitudes[] = {float_from(uint32_t{halves[0]} << 16),
-                              float_from(uint32_t{halves[1]} << 16)};
 
-  std::memset(room, 0, shape.bytes + 8);
-  const unsigned low_bits = shape.low_bits;
-  uint64_t pending = 0;  // the bits from byte `done` on
-  for (size_t j = 0, next = 0, bit = 0, done = 0; j < count; ++j) {
-    const float value = chosen.values[j];
-    const size_t gap = chosen.indices[j] - next, is_large = std::abs(value) > split;
-    const uint64_t code = is_large << 1 | std::signbit(value);
-    bit += gap >> low_bits;
-    const size_t passed = bit / 8 - done;
-    pending = passed < 8 ? pending >> 8 * passed : 0;
-    pending |= ((code << low_bits | (gap & ((size_t{1} << low_bits) - 1))) << 1 | 1) << bit % 8;
-    std::memcpy(room + (done += passed), &pending, 8);
-    bit += shape.fixed_bits;
-    next = chosen.indices[j] + 1;
-    if (residual) residual[next - 1] = value - std::copysign(magnitudes[is_large], value);
-  }
+  const auto tags_at = [=](size_t j) {
+    const Floats some = vector_at<Floats>(values + j);
+    return (Words)some >> 31 | ((Words)(keys_of(some) > int32_t(split)) & 2);
+  };
+  std::memset(room, 0, shape.bytes);
+  shape.code.write(indices, count, tags_at, room);
   std::memcpy(block + 2 * shape.bits, room, shape.bytes);
+
+  if (!residual) return;
+  const float sent[] = {chunk_magnitude_at(block, 0), chunk_magnitude_at(block, shape.bits - 1)};
+  for (size_t j = 0; j < count; ++j) {
+    residual[indices[j]] = values[j] - std::copysign(sent[key_of(values[j]) > split], values[j]);
+  }
 }
 
-// Calls `found` with each element's index and bits. Whatever the bytes, the index is in bounds.
+// Calls `found` with each element's index in the partition and its value for that output. `room`
+// is as above. To keep its loop in registers it is not inlined, and takes and returns `found` by
+// value.
 template <class Found>
-BPS_INLINE void read_chunk(const ChunkShape& shape, const uint8_t* block, uint8_t* room,
-                           Found found) {
+__attribute__((noinline)) Found read_chunk(const ChunkShape& shape, const uint8_t* block,
+                                           uint8_t* room, size_t first, const Output& out,
+                                           Found found) {
+  // With `bits=1` a tag's second bit is the next element's, and both magnitudes are the same.
+  const float small = chunk_magnitude_at(block, 0);
+  const float large = chunk_magnitude_at(block, shape.bits - 1);
+  const Floats meanings = GeneralSink(out).rescale(Floats{small, -small, large, -large});
+  const float values[] = {meanings[0], meanings[1], meanings[2], meanings[3]};
   std::memcpy(room, block + 2 * shape.bits, shape.bytes);
   std::memset(room + shape.bytes, 0, 8);
-  const unsigned low_bits = shape.low_bits;
-  for (size_t bit = 0, index = 0; bit < 8 * shape.bytes;) {
-    uint64_t word;
-    std::memcpy(&word, room + bit / 8, 8);
-    word >>= bit % 8;
-    const unsigned zeros = __builtin_ctzll(word | uint64_t{1} << 32);
-    index += size_t{zeros} << low_bits;
-    bit += zeros;
-    if (zeros == 32) continue;
-    word >>= zeros + 1;
-    index += word & ((size_t{1} << low_bits) - 1);
-    if (index >= shape.n) return;
-    found(index++, word >> low_bits & (2 * shape.bits - 1));
-    bit += shape.fixed_bits;
-  }
+  shape.code.read(room, shape.bytes, first, first + shape.n,
+                  [&](size_t index, size_t tag) { found(index, values[tag]); });
+  return found;
 }
 
 // The settings are k for a whole block, the bits of a value, and the gain.
@@ -218,24 +128,23 @@ struct Chunked : Codec {
 
   static bool encode(const Format& format, const Input& in, Header&, uint8_t* body,
                      Workspace& work) {
-    const Source source(in, in.residual);
-    float* const x = work.x.get(format.block + 2 * kGroup);
-    uint8_t* const room = room_for(format, work);
-    ChunkChoice chosen(format.block, work);
+    // A sample of a short block costs too much, and the block before it is a better guide.
+    constexpr size_t kLongBlock = 32768;
+    constexpr uint32_t kMargin = 1 << 20;  // an eighth of an octave
+    std::optional<uint32_t> guess;
     bool finite = true;
     for_blocks(format, body, [&](size_t first, const ChunkShape& shape, uint8_t* block) {
-      Ints largest{};
-      BPS_FOR_GROUPS(shape.n, {
-        const Group group = source.take(first + i, count);
-        BPS_EACH(v) largest = larger(largest, keys_of(group.at[v]));
-        store(x, Type::float32, i, kGroup, group);
-      })
-      std::fill_n(x + shape.n, 2 * kGroup, 0.0f);
-      const uint32_t key = largest_lane(largest);
-      if (!(finite &= key < kInfinityBits)) return;
-      chosen.choose(x, shape, key);
-      float* const residual = in.residual ? in.residual + first : nullptr;
-      write_chunk(shape, chosen, format.settings[2], block, residual, room);
+      const Input part = input_from(in, first);
+      Largest chosen(shape.n, shape.k, 1, work);  // zeros are never sent
+      chosen.find(part, guess);
+      Magnitudes all(chosen.values, chosen.count);
+      if (!(finite &= std::isfinite(all.sum))) return;
+      if (shape.n < kLongBlock) {
+        guess = chosen.count == shape.k && all.least > kMargin ? all.least - kMargin : 0;
+      }
+      trim_chunk(shape, chosen, all);
+      write_chunk(shape, chosen, all, format.settings[2], block, room_for(shape, work),
+                  part.residual);
     });
     return finite;
   }
@@ -243,31 +152,50 @@ struct Chunked : Codec {
   template <class Sink>
   static void decode(const Format& format, const Checked& payload, const Output& out,
                      Workspace& work) {
-    const Sink sink(out);
-    uint8_t* const room = room_for(format, work);
-    const bool scatters = out.add && out.type == Type::float32;
-    float* const y = work.x.get(format.block + kGroup);
-    for_blocks(format, payload.body, [&](size_t first, const ChunkShape& shape, auto block) {
-      const float small = chunk_magnitude_at(block, 0);
-      const float large = chunk_magnitude_at(block, shape.bits - 1);
-      const Floats meanings = sink.rescale(Floats{small, -small, large, -large});
-      const float values[] = {meanings[0], meanings[1], meanings[2], meanings[3]};
-      if (scatters) {
-        char* const target = static_cast<char*>(out.data) + 4 * first;
-        return read_chunk(shape, block, room, [&](size_t index, size_t code) {
-          float sum;
-          std::memcpy(&sum, target + 4 * index, 4);
-          sum += values[code];
-          std::memcpy(target + 4 * index, &sum, 4);
-        });
-      }
-      std::memset(y, 0, 4 * (shape.n + kGroup));
-      read_chunk(shape, block, room, [&](size_t index, size_t code) { y[index] = values[code]; });
-      BPS_FOR_GROUPS(shape.n, { sink.put(first + i, count, load(y, Type::float32, i, kGroup)); })
+    char* const target = static_cast<char*>(out.data);
+    if (out.add && out.type == Type::float32) {
+      return for_blocks(format, payload.body, [&](size_t first, auto& shape, auto block) {
+        read_chunk(shape, block, room_for(shape, work), first, out, Adding{target});
+      });
+    }
+
+    // A damaged block may hold more than k elements, but each starts its fixed bits within it.
+    size_t most = 0;
+    for_blocks(format, payload.body, [&](size_t, auto& shape, auto) {
+      most += 8 * shape.bytes / shape.code.fixed_bits + 1;
     });
+    Listing list{work.values.get(most), work.indices.get(most)};
+    for_blocks(format, payload.body, [&](size_t first, auto& shape, auto block) {
+      list = read_chunk(shape, block, room_for(shape, work), first, out, list);
+    });
+    const char* const values = reinterpret_cast<const char*>(list.values);
+    if (out.type == Type::float32 && !std::is_same_v<Sink, StreamingSink>) {
+      scatter<4>(values, list.indices, list.count, target, format.n);
+    } else {
+      scatter_through<Sink>(values, list.indices, list.count, out, format.n);
+    }
   }
 
  private:
+  struct Adding {
+    BPS_INLINE void operator()(size_t index, float value) const {
+      // A prefetch past the end does no harm.
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(target) + 4 * index + 2048));
+      add_at(target, index, value);
+    }
+    char* target;
+  };
+
+  struct Listing {
+    BPS_INLINE void operator()(size_t index, float value) {
+      indices[count] = uint32_t(index);
+      values[count++] = value;
+    }
+    float* values;
+    uint32_t* indices;
+    size_t count = 0;
+  };
+
   template <class Byte, class Work>
   static BPS_INLINE void for_blocks(const Format& format, Byte* body, Work work) {
     if (!format.n) return;
@@ -278,8 +206,7 @@ struct Chunked : Codec {
     }
   }
 
-  // No element takes more than a byte.
-  static uint8_t* room_for(const Format& format, Workspace& work) {
-    return reinterpret_cast<uint8_t*>(work.sample.get(format.block / 4 + 8));
+  static uint8_t* room_for(const ChunkShape& shape, Workspace& work) {
+    return reinterpret_cast<uint8_t*>(work.sample.get(shape.bytes / 4 + 3));
   }
 };

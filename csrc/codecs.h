@@ -10,6 +10,8 @@
 #include "levels.h"
 #include "select.h"
 #include "largest.h"
+#include "magnitudes.h"
+#include "rice.h"
 #include "codec.h"
 
 #include "dense.h"

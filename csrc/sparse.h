@@ -33,11 +33,13 @@ void scatter(const char* values, const uint32_t* indices, size_t k, char* out, s
   }
 }
 
-void scatter_streaming(const char* values, const uint32_t* indices, size_t k, const Output& out,
-                       size_t n) {
+// The same for float32 values, through a sink.
+template <class Sink>
+void scatter_through(const char* values, const uint32_t* indices, size_t k, const Output& out,
+                     size_t n) {
   constexpr size_t kStretch = 2048;
   float stretch[kStretch] = {};
-  const StreamingSink sink(out);
+  const Sink sink(out);
   size_t j = 0;
   for (size_t start = 0; start < n; start += kStretch) {
     size_t dirty = j;
@@ -49,6 +51,14 @@ void scatter_streaming(const char* values, const uint32_t* indices, size_t k, co
     })
     for (; dirty < j; ++dirty) stretch[indices[dirty] % kStretch] = 0;
   }
+}
+
+// For float32 output, which need not be aligned.
+BPS_INLINE void add_at(char* out, size_t index, float value) {
+  float sum;
+  std::memcpy(&sum, out + index * 4, 4);
+  sum += value;
+  std::memcpy(out + index * 4, &sum, 4);
 }
 
 void decode_sparse(const Format& format, const Header& header, const uint8_t* body,
@@ -65,14 +75,12 @@ void decode_sparse(const Format& format, const Header& header, const uint8_t* bo
   }
   if (out.add) {
     for (size_t j = 0; j < k; ++j) {
-      float sum, value;
-      std::memcpy(&sum, target + size_t{indices[j]} * 4, 4);
+      float value;
       std::memcpy(&value, values + j * 4, 4);
-      sum += value;
-      std::memcpy(target + size_t{indices[j]} * 4, &sum, 4);
+      add_at(target, indices[j], value);
     }
   } else if (StreamingSink::suits(format, out)) {
-    scatter_streaming(values, indices, k, out, n);
+    scatter_through<StreamingSink>(values, indices, k, out, n);
   } else if (width(out.type) == 2) {
     scatter<2>(values, indices, k, target, n);
   } else if (out.type == Type::float32) {

@@ -189,6 +189,16 @@ class StreamingSink {
   float* data_;
 };
 
+// The input without its elements before `first`.
+BPS_INLINE Input input_from(Input in, size_t first) {
+  in.data = static_cast<const char*>(in.data) + first * width(in.type);
+  if (in.momentum) in.momentum += first;
+  if (in.residual) in.residual += first;
+  if (in.old_momentum) in.old_momentum += first;
+  if (in.old_residual) in.old_residual += first;
+  return in;
+}
+
 // Where a codec that reads x twice keeps it. Only a residual may be written to afterwards, since
 // input that is x already stays where it is, aligned or not.
 BPS_INLINE float* room_for_x(const Input& in, size_t n, Workspace& work) {
