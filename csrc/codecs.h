@@ -9,6 +9,9 @@
 #include "sums.h"
 #include "levels.h"
 #include "select.h"
+#include "largest.h"
+#include "magnitudes.h"
+#include "rice.h"
 #include "codec.h"
 
 #include "dense.h"
