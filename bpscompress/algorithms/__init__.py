@@ -7,6 +7,7 @@ from .base import Algorithm, Parameter, Tensor
 from .gradient_averaging import GradientAveraging, Scaling
 from .local import LocalSteps, Recipe
 from .update_rule import MomentumUnavailable, UpdateRule
+from .updates import UpdateAveraging
 
 __all__ = [
     "Algorithm",
@@ -17,5 +18,6 @@ __all__ = [
     "Recipe",
     "Scaling",
     "Tensor",
+    "UpdateAveraging",
     "UpdateRule",
 ]

@@ -87,6 +87,16 @@ class Parameter(ABC):
         """The floats that this worker's optimizer remembers for it, such as Adam's moments."""
         return {}
 
+    def read_optimizer_state(self) -> dict[str, Array]:
+        return {key: widened(tensor.read()) for key, tensor in self.optimizer_state().items()}
+
+    def restart_broken_optimizer(self) -> None:
+        """Zeroes `optimizer_state` unless all of it is finite."""
+        state = self.optimizer_state().values()
+        if not all(np.isfinite(tensor.read()).all() for tensor in state):
+            for tensor in state:
+                tensor.write(np.zeros_like(tensor.read()))
+
     def load_optimizer_state(self, saved: Mapping[str, Array]) -> None:
         """Overwrites those of `optimizer_state` that were saved."""
         for key, tensor in self.optimizer_state().items():
@@ -155,3 +165,8 @@ def anywhere(group: Group, label: str, *flags: Iterable[bool]) -> list[list[bool
     operation = engine.sum(name, metadata, False, priority=1, announce=False)
     found = iter((Handle(engine, operation, counts).wait() > 0).tolist())
     return [[next(found) for _ in row] for row in rows]
+
+
+def widened(array: Array) -> Array:
+    """Saved state has no floats of 16 bits."""
+    return array if array.dtype.itemsize > 2 else array.astype(np.float32)

@@ -1,9 +1,16 @@
 """What averaging needs to know of an optimizer: whether its momentum can move in front of the
 codec, and whether error feedback should follow its learning rate."""
 
+import re
 from typing import NamedTuple
 
 from .._errors import ConfigError
+
+_ADAPTIVE = re.compile(
+    "adam|adan|ada(belief|bound|delta|factor|grad)|ademamix|ftml|ftrl|^(fused)?lamb$|lion|muon|"
+    "novograd|prodigy|ranger|rmsprop|shampoo|signum|soap|sophia|yogi",
+    re.IGNORECASE,
+)
 
 
 class MomentumUnavailable(ConfigError):
@@ -16,6 +23,13 @@ class UpdateRule(NamedTuple):
     optimizer: str  # as messages name it
     momentum: float | None = None  # that of plain SGD, which may be 0. None for any other update
     is_direct: bool = True  # nothing else, such as clipping or a second optimizer, uses the result
+    is_adaptive: bool = False  # its steps have a size of their own, as Adam's do
+
+    @classmethod
+    def of_class(cls, kind: type) -> "UpdateRule":
+        """For any optimizer but plain SGD. Only its name, or a base class's, tells its family."""
+        is_adaptive = any(_ADAPTIVE.search(base.__name__) for base in kind.__mro__)
+        return cls(kind.__name__, is_adaptive=is_adaptive)
 
     @property
     def is_sgd(self) -> bool:

@@ -35,6 +35,7 @@ class CodecInfo:
         random: Whether it draws random numbers. It then takes `seed`, and gets `Format::key`.
         sends_floats: Whether it sends elements as floats. It then takes `values` for their type.
         preserves_nonzero: Whether only an input of zeros decodes to all zeros.
+        suits_adam: Whether Adam trains on its gradients nearly as well as on its updates.
         cuda: Whether csrc/cuda/ has its kernels. If not, arrays on a GPU go through the host.
         has_kernel: False for a method that an algorithm runs on whole tensors.
         aliases: Other names for the codec, each with the keys that it implies.
@@ -49,6 +50,7 @@ class CodecInfo:
     random: bool = False
     sends_floats: bool = False
     preserves_nonzero: bool = False
+    suits_adam: bool = True
     cuda: bool = False
     has_kernel: bool = True
     aliases: Mapping[str, Mapping[str, Value]] = field(default_factory=dict)
@@ -103,6 +105,7 @@ BUILT_IN: dict[str, CodecInfo] = {
         kernel=lambda n, scaling, block: {"scaling": scaling, "block": min(block or 0, n)},
         needs_feedback=True,
         feedback_caution=_onebit_caution,
+        suits_adam=False,
         preserves_nonzero=True,
         cuda=True,
         aliases={"1bit": {}, "sign": {}},
@@ -113,6 +116,7 @@ BUILT_IN: dict[str, CodecInfo] = {
         keys=(Amount("k", default="1%"),),
         kernel=lambda n, k: {"k": Amount.of(k, n)},
         needs_feedback=lambda k: k != "100%",
+        suits_adam=False,
         sends_floats=True,
         preserves_nonzero=True,
         cuda=True,
@@ -122,6 +126,7 @@ BUILT_IN: dict[str, CodecInfo] = {
         keys=(Amount("k", default="1%"),),
         kernel=lambda n, k: {"k": Amount.of(k, n)},
         needs_feedback=lambda k: k != "100%",
+        suits_adam=False,
         random=True,
         sends_floats=True,
         cuda=True,
@@ -179,6 +184,7 @@ BUILT_IN: dict[str, CodecInfo] = {
             "settings": [Amount.of(k, min(block, n)), bits, gain],
         },
         needs_feedback=True,
+        suits_adam=False,
         cuda=True,
         paper="Top-k in chunks with quantized values, as in Sarfi et al., 2025. Communication "
         "Efficient LLM Pre-training with SparseLoCo. arXiv:2508.15706",

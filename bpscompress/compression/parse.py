@@ -23,6 +23,9 @@ _VALUES = Choice(
     ("float32", "float16", "bfloat16"),
     {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"},
 )
+_EXCHANGE = Choice(
+    "exchange", ("auto", "gradients", "updates"), {"gradient": "gradients", "update": "updates"}
+)
 _CODEC_KEYS = [key for info in BUILT_IN.values() for key in info.keys]
 
 ATTRIBUTES = {
@@ -43,7 +46,7 @@ ATTRIBUTES |= {
     for key in _CODEC_KEYS
     if key.name not in ATTRIBUTES.values()
 }
-_KEYS = (*dict.fromkeys(ATTRIBUTES.values()), "fp16")
+_KEYS = (*dict.fromkeys(ATTRIBUTES.values()), "fp16", "exchange")
 _ALIASES: dict[str, dict[str, object]] = {
     alias: {"compressor": name, **implied}
     for name, info in BUILT_IN.items()
@@ -57,6 +60,7 @@ _RELATIVES = {
     **dict.fromkeys(("fp4", "nf4", "int2", "2bit"), "int4"),
     **dict.fromkeys(("fp32", "float32", "off", "false"), "none"),
 }
+_AS_IN_BYTEPS = "byteps"  # the `exchange` of a codec that is named by BytePS's own key
 # Each is on where the codec needs it. BytePS has both off.
 _SAFE_DEFAULTS = {
     key.name: "auto" for key in (_EF, *_CODEC_KEYS) if isinstance(key, Switch) and key.recommended
@@ -84,12 +88,18 @@ def read_keys(name: str, params: Params) -> dict[str, object]:
                     f"as {given!r}"
                 )
             keys[key] = value
+    if not isinstance(params, str) and "compressor" in keys and "compressor" not in _typed(params):
+        keys.setdefault("exchange", _AS_IN_BYTEPS)
     return with_safe_defaults(keys) if isinstance(params, str) else keys
+
+
+def _typed(params: Mapping[str, object]) -> set[str]:
+    return {str(key).strip().lower() for key in params}
 
 
 def with_safe_defaults(keys: Mapping[str, object]) -> dict[str, object]:
     """Biased codecs get error feedback and onebit gets scaling, unless the keys say otherwise."""
-    return {**_SAFE_DEFAULTS, **keys}
+    return {**_SAFE_DEFAULTS, "exchange": "auto", **keys}
 
 
 def layered(name: str, general: Params, own: Params) -> dict[str, object]:
@@ -151,6 +161,13 @@ def _spec_of(given: Mapping[str, object]) -> Spec:
         if "mu" not in given:
             raise ConfigError(f"momentum='nesterov' needs mu, {_MU.describe()}")
         spec = replace(spec, mu=_MU.convert(given["mu"]))
+    if given.get("exchange", _AS_IN_BYTEPS) != _AS_IN_BYTEPS:
+        spec = replace(spec, exchange=_EXCHANGE.convert(given["exchange"]))
+        if spec.exchange == "updates" and not spec.suits_updates:
+            raise ConfigError(
+                "exchange=updates needs error feedback and scaling, and goes with neither "
+                "momentum= nor powersgd"
+            )
     off = {key for key in _SAFE_DEFAULTS if key in given and plain_spelling(given[key]) in NO}
     return replace(spec, opted_out=spec.lacks & off) if off else spec
 
@@ -194,7 +211,7 @@ def _alias(name: object) -> dict[str, object]:
 
 
 def _is_default(key: str, value: object) -> bool:
-    return key in _SAFE_DEFAULTS and plain_spelling(value) == "auto"
+    return key in (*_SAFE_DEFAULTS, "exchange") and plain_spelling(value) in ("auto", _AS_IN_BYTEPS)
 
 
 def _split(text: str) -> list[tuple[str, str]]:

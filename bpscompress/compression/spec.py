@@ -32,6 +32,8 @@ class Spec:
         mu: The coefficient of Nesterov momentum in front of the codec, or None without it.
         seed: The seed of a codec that draws random numbers.
         opted_out: The keys in `lacks` that the user turned off on purpose.
+        exchange: What an optimizer compresses: "gradients", "updates", "auto" for whichever suits
+            it, or "byteps" for gradients that the user has not opted for.
     """
 
     compressor: str = "none"
@@ -42,6 +44,7 @@ class Spec:
     seed: int = 0
     server_only: bool = False
     opted_out: frozenset[str] = field(default=frozenset(), compare=False)
+    exchange: str = field(default="byteps", compare=False)
 
     def __str__(self) -> str:
         """The form that people read and checkpoints store. `parse_recorded` reads it back."""
@@ -83,6 +86,15 @@ class Spec:
             return needs_feedback(self.compressor)
         rule = self.info.needs_feedback
         return rule(**dict(self.own)) if callable(rule) else rule
+
+    @property
+    def suits_adam(self) -> bool:
+        return self.info.suits_adam or not self.needs_feedback
+
+    @property
+    def suits_updates(self) -> bool:
+        """Whether it can compress an optimizer's updates, which must arrive whole in the end."""
+        return self.mu is None and self.info.has_kernel and not self.lacks
 
     @property
     def lacks(self) -> frozenset[str]:

@@ -55,10 +55,10 @@ class Catalog:
         return plan.signature.layout.spec if (plan := self._plans.get(name)) else PLAIN
 
     def foreseen(self, name: str, metadata: TensorMetadata | None) -> Spec:
-        if metadata is None:
-            return self.spec(name)
-        threshold = self._settings.min_compress_bytes
-        if (spec := self.spec(name)).factorizes(*metadata, threshold):
+        return self.as_applied(self.spec(name), metadata) if metadata else self.spec(name)
+
+    def as_applied(self, spec: Spec, metadata: TensorMetadata) -> Spec:
+        if spec.factorizes(*metadata, threshold := self._settings.min_compress_bytes):
             return spec
         return spec.applied_to(metadata[0], math.prod(metadata[1]), threshold)
 

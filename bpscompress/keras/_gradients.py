@@ -9,6 +9,7 @@ from typing import SupportsFloat
 from ..algorithms import UpdateRule
 from ..compression.spec import PLAIN
 from ..frontend.accumulation import Accumulation
+from ..frontend.adam import refuse_updates
 from ..frontend.options import spec_for
 from ..runtime.default import default_job
 from ._names import Names
@@ -16,6 +17,11 @@ from ._parameter import KerasParameter
 from ._passes import Passes
 from ._types import Backend, OptionalTensors, Tensor, Variable
 from ._worker_state import WorkerState
+
+_LOCAL_STEPS = (
+    "compile with the plain optimizer, and give fit() "
+    "callbacks=[bps.callbacks.LocalStepsCallback()]"
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,8 @@ class Gradients:
         self.accumulation, self.passes = options.accumulation, Passes()
         self.state: WorkerState | None = None  # an optimizer's
         # Bad settings fail now, although k may come from the variables.
-        spec_for("compression_params", {"k": 1, **options.settings}, None, rule)
+        spec = spec_for(name := "compression_params", {"k": 1, **options.settings}, None, rule)
+        refuse_updates(name, spec, rule, _LOCAL_STEPS)
 
     def parameters(
         self, variables: Sequence[Variable], rule: UpdateRule | None = None
@@ -41,6 +48,7 @@ class Gradients:
         parameters = self._names.parameters(variables, self._backend)
         for parameter in parameters:
             parameter.configure(self._options.settings, rule)
+            refuse_updates(parameter.path, parameter.compression(), rule, _LOCAL_STEPS)
         return parameters
 
     def exchange(

@@ -14,7 +14,7 @@ def update_rule(optimizer: Optimizer) -> UpdateRule:
     if not issubclass(kind, keras.optimizers.SGD) or (
         getattr(kind, "update_step", None) is not keras.optimizers.SGD.update_step
     ):
-        return UpdateRule(kind.__name__)
+        return UpdateRule.of_class(kind)
     if optimizer.gradient_accumulation_steps:
         return UpdateRule("SGD with gradient_accumulation_steps")
     clips = optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue

@@ -89,6 +89,8 @@ class LocalTrainer(mx.gluon.Trainer):
 
 
 class _Parameter(MxParameter):
+    exchanges_gradients = False
+
     def __init__(
         self,
         trainer: LocalTrainer,

@@ -8,6 +8,7 @@ from ..algorithms.base import SumFor, Wait
 from ..compression.partition import Array
 from ..compression.spec import Spec
 from ..exchange.engine import Engine
+from ..frontend.adam import refuse_updates
 from ..frontend.options import spec_for
 from . import _engine, _freshness, _momentum, _replicas
 from ._import import mx
@@ -57,6 +58,8 @@ class MxParameter(Parameter):
     Its `byteps_*` attributes win over the general `settings`. Errors in them name it by `label`.
     """
 
+    exchanges_gradients = True
+
     def __init__(
         self,
         name: str,
@@ -81,7 +84,11 @@ class MxParameter(Parameter):
         return MxTensor(self.name, self._gluon().list_grad(), are_parts=True)
 
     def compression(self) -> Spec:
-        return spec_for(self._label, self._settings, self._param, self.rule, safe_defaults=False)
+        spec = spec_for(self._label, self._settings, self._param, self.rule, safe_defaults=False)
+        if self.exchanges_gradients:
+            local_steps = "use DistributedTrainer(..., every=1), and call its finish() at the end"
+            refuse_updates(self._label, spec, self.rule, local_steps)
+        return spec
 
     def update_rule(self) -> UpdateRule:
         return self.rule

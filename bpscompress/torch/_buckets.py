@@ -4,9 +4,10 @@ import weakref
 from itertools import compress
 
 from .._errors import ConfigError
+from ..frontend.adam import ALTERNATIVES
 from . import _backward, _compat, _state_dicts
 from ._gradients import Gradients
-from ._import import DDP, Tensor, torch
+from ._import import DDP, Tensor, torch, uncompiled
 from ._owners import owner_of
 from ._parameters import TorchParameter
 from ._tensors import StagedTensor
@@ -88,6 +89,13 @@ class Buckets:
             self._searches_left = _SEARCHES
         elif self._searches_left:
             _state_dicts.connect_optimizers_of(self.gradients)
+
+    @uncompiled
+    def before_first_pass(self) -> None:
+        """A residual that was loaded for the optimizer's updates is needed in the forward pass."""
+        if self.gradients.is_active:
+            self.find_optimizers()
+            self.gradients.consider_updates(for_good=False)
 
     def _begin(self) -> None:
         if not self._sent and self.gradients.current is None:
@@ -171,6 +179,12 @@ class Buckets:
             future.set_result(buffer if dense is buffer else dense.to_sparse(buffer.sparse_dim()))
 
     def _finish(self) -> None:
+        if self.gradients.updates and not _backward.is_running():
+            self.gradients.job.engine.fail(
+                "has run out of data under DDP's join(), but the others exchange their optimizers' "
+                "updates, which it cannot follow. bps.LocalSteps allows uneven steps. "
+                + ALTERNATIVES
+            )
         done = self.gradients.finish()
         if not _backward.is_running():  # under join(), for the workers who still train
             self.gradients.pending.keep(parameter.tensor for parameter in done.under_way)

@@ -1,7 +1,7 @@
 """The communication hook for DistributedDataParallel."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from .._errors import ConfigError
 from ..compression.parse import Params
@@ -66,7 +66,7 @@ class HookState:
         self._names = {name: gradients.parameters[param].name for name, param in named}
         self._hidden: dict[Tensor, Tensor] = {}
         _step_hooks.watch(grad_scaler)
-        guard_copies(ddp)
+        guard_copies(ddp, self._buckets.before_first_pass)
         if optimizer is None:
             self._buckets.find_optimizers()  # a checkpoint may be loaded before the first pass
             return
@@ -77,18 +77,22 @@ class HookState:
 
     def state_dict(self) -> dict[str, Packed]:
         """A copy of this worker's residuals and momenta. It waits for no other worker."""
-        self._buckets.find_optimizers()
-        return {KEY: _state_dicts.save([self._buckets.gradients], self._names)}
+        return {KEY: _state_dicts.save([self._buckets.gradients], self._all_names())}
 
     def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Takes what `state_dict` gave. From another worker's, it takes only the momenta."""
         packed = packed_in(state_dict, "HookState")
-        self._buckets.find_optimizers()
-        _state_dicts.load([self._buckets.gradients], self._names, packed)
+        _state_dicts.load([self._buckets.gradients], self._all_names(), packed)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """So that the model can be copied and saved."""
         return _Copy, ()
+
+    def _all_names(self) -> dict[str, str]:
+        self._buckets.find_optimizers()
+        gradients = self._buckets.gradients
+        gradients.consider_updates(for_good=False)
+        return self._names | gradients.updates.names(gradients.parameters)
 
     @uncompiled
     def _before_step(
@@ -177,14 +181,19 @@ def live_state_of(ddp: DDP) -> object:
 NO_HOOK = object()
 
 
-def guard_copies(ddp: DDP) -> None:
+def guard_copies(ddp: DDP, before_first_pass: Callable[[], None] | None = None) -> None:
     """A copy of a DDP model has no hook, though it lists one, so it would train uncompressed."""
-    ddp.register_forward_pre_hook(_GuardInOriginal())
+    ddp.register_forward_pre_hook(_GuardInOriginal(before_first_pass))
 
 
 class _GuardInOriginal:
+    def __init__(self, before_first_pass: Callable[[], None] | None) -> None:
+        self._first = before_first_pass
+
     def __call__(self, ddp: DDP, inputs: object) -> None:
-        pass
+        if self._first and torch.is_grad_enabled():
+            first, self._first = self._first, None
+            first()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _GuardInCopy, ()

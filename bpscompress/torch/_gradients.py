@@ -16,9 +16,11 @@ from ..frontend.accumulation import Accumulation
 from ..runtime.default import default_job, is_initialized
 from . import _scalers
 from ._import import GradScaler, Optimizer, Tensor, torch
+from ._owners import active_owner_of
 from ._parameters import OptimizerView, TorchParameter, find_groups, name_in_job
 from ._pending import PendingResults
 from ._tensors import InPlace, StagedTensor, TorchTensor
+from ._updates import Updates
 
 if TYPE_CHECKING:
     from ._passes import Passes
@@ -50,6 +52,10 @@ class Gradients:
         self.label: str = self._reservation.names
         self.averaging = GradientAveraging(self.job, self.label)
         self.pending = PendingResults(self.averaging)
+        own = ref(self)
+        self.updates = Updates(
+            self.job, self.label, self.parameters, lambda param: active_owner_of(param) is own()
+        )
 
         self.passes: ref[Passes] | None = None  # if these are a `DistributedOptimizer`'s
         self.current: StepExchange | None = None
@@ -74,6 +80,7 @@ class Gradients:
 
     def remove(self, param: Tensor) -> None:
         self.pending.drop([param])
+        self.updates.remove(param)
         self.taken_momenta.pop(param, None)
         del self.parameters[param]
 
@@ -115,11 +122,19 @@ class Gradients:
         self.last_stepper = ref(optimizer)
         self.pending.apply(parameter.tensor for parameter in parameters)
         self.exchanged = self._has_seen_pass = False
+        self.updates.before_step(optimizer)
+
+    def consider_updates(self, for_good: bool = True) -> None:
+        if self.optimizer:
+            self.updates.optimizers.add(self.optimizer)
+        for optimizer in self.updates.found():
+            self.updates.consider(optimizer, for_good)
 
     def begin(self) -> StepExchange:
         if self.current is None:
             self.job.engine.check()
             find_groups(self.optimizer, self.parameters)
+            self.consider_updates()
             self.averaging.abandon()
             scale = 1.0 if self._scaler is None else float(self._scaler.get_scale())
             self.current = StepExchange(scale)
@@ -130,8 +145,13 @@ class Gradients:
     ) -> None:
         """Has `gradient` become the workers' average, or sum, of `weight` times theirs."""
         step, lent = self.current or self.begin(), TorchTensor(parameter.name, gradient)
-        scaling = self.accumulation.scaling(weight, step.loss_scale)
-        self.averaging.gradient_ready(parameter, lent, scaling, tentative=True)
+        if parameter.tensor not in self.updates:
+            scaling = self.accumulation.scaling(weight, step.loss_scale)
+            self.averaging.gradient_ready(parameter, lent, scaling, tentative=True)
+        else:  # it stays this worker's own, in the units of the result
+            if (factor := weight * (1 if self.accumulation.average else self.job.size)) != 1:
+                lent.real().mul_(factor)
+            self.averaging.under_way[parameter] = lambda: None
         step.under_way[parameter] = lent.tensor
 
     def start_late_part(self, parameter: TorchParameter, part: Tensor, weight: float) -> InPlace:
@@ -144,8 +164,10 @@ class Gradients:
     def finish(self) -> StepExchange:
         step, self.current = self.begin(), None
         self.averaging.wait()
+        if own := {k.tensor: x for k, x in step.under_way.items() if k.tensor in self.updates}:
+            self.updates.passes_ended(own)
         for parameter, result in step.under_way.items():
-            self.pending.add(parameter, result)
+            self.pending.add(parameter, result, is_own=parameter.tensor in own)
         self.exchanged |= bool(step.under_way)
         return step
 

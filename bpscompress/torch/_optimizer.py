@@ -197,6 +197,7 @@ class WrappedOptimizer(_step_hooks.ExchangingOptimizer):
             result = self._update(own.gradients.taken_momenta, options)
             loss = result if closure is None else loss
         own.passes.applied()
+        _step_hooks.applied(self)
         return loss
 
     @uncompiled

@@ -76,7 +76,7 @@ class TorchParameter(Parameter):
         if (group := self.param_group) is None:
             return None
         if not self._optimizer.is_sgd:
-            return UpdateRule(type(self._optimizer.get()).__name__)
+            return UpdateRule.of_class(type(self._optimizer.get()))
         if group["momentum"] and group["dampening"]:
             return UpdateRule("SGD with dampening")
         return UpdateRule("SGD", float(group["momentum"]), not self.is_shared)

@@ -142,7 +142,7 @@ class Passes:
             self.gradients.exchanged = False
 
     def _are_same(self, params: Iterable[Tensor]) -> bool:
-        params = set(params)
+        params = {param for param in params if param not in self.gradients.updates}
         gradients = (
             p.grad for p in self.gradients.parameters if p in params and p.grad is not None
         )
@@ -209,7 +209,8 @@ class Passes:
         if parameter in self.gradients.begin().under_way:
             return False
         if parameter not in self._most_arrivals:
-            return self.gradients.averaging.spec_of(parameter).mu is None
+            is_own = parameter.tensor in self.gradients.updates
+            return is_own or self.gradients.averaging.spec_of(parameter).mu is None
         return self._arrivals[parameter] == self._most_arrivals[parameter]
 
     def end_pass(self) -> bool:

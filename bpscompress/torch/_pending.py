@@ -11,6 +11,7 @@ from weakref import ref
 
 from .._errors import ConfigError
 from ..algorithms import GradientAveraging
+from ..compression.spec import PLAIN
 from ._import import Tensor, torch
 from ._parameters import TorchParameter
 from ._samples import GradientCopies, ManualUpdates
@@ -49,8 +50,9 @@ class PendingResults:
         """Whether there are results, and the script has set all their gradients to None."""
         return bool(self._results) and all(param.grad is None for param in self._results)
 
-    def add(self, parameter: TorchParameter, result: Tensor) -> None:
-        param, spec = parameter.tensor, self._averaging.spec_of(parameter)
+    def add(self, parameter: TorchParameter, result: Tensor, is_own: bool) -> None:
+        """A gradient that `is_own` has stayed with this worker."""
+        param, spec = parameter.tensor, PLAIN if is_own else self._averaging.spec_of(parameter)
         was_zero = not spec.preserves_nonzero and is_zero(result)
         refusal = self._results[param].refusal if param in self._results else None
         has_state = spec.ef or spec.mu is not None

@@ -33,6 +33,7 @@ def connect_optimizers_of(gradients: Gradients) -> None:
     # One may have another inside, for a share of its parameters and with a copy of its groups.
     for optimizer in sorted(found, key=lambda each: -len(params_of(each))):
         if gradients in owners_of(optimizer):
+            gradients.updates.optimizers.add(optimizer)
             packed = _add_hooks(optimizer)
             if packed and not any(packed is each for each in seen):
                 seen.append(packed)
@@ -60,6 +61,7 @@ def save(owners: Sequence[Gradients], names: Mapping[str, str]) -> Packed:
 def load(owners: Sequence[Gradients], names: Mapping[str, str], packed: object) -> None:
     for gradients in owners:
         gradients.pending.look_at_weights()
+        gradients.updates.come_back()
     job = owners[0].job
     job.registry.load(names, unpack(packed, job.rank))
 
@@ -69,6 +71,8 @@ def _into_optimizer(optimizer: Optimizer, packed: object) -> None:
         saved = unpack(packed, algorithm.group.engine.rank)
         algorithm.load_state_dict({} if saved is None else {KEY: saved})
     else:
+        for gradients in owners_of(optimizer):
+            gradients.updates.consider(optimizer, for_good=False)
         load(*_names(optimizer), packed)
 
 
@@ -77,7 +81,10 @@ def _names(optimizer: Optimizer) -> tuple[list[Gradients], dict[str, str]]:
     owners = owners_of(optimizer)
     names = {each.tensor: each.name for parameters in owners.values() for each in parameters}
     params = enumerate(params_of(optimizer))
-    return list(owners), {str(i): names[param] for i, param in params if param in names}
+    by_key = {str(i): names[param] for i, param in params if param in names}
+    for gradients in owners:
+        by_key |= gradients.updates.names(params_of(optimizer))
+    return list(owners), by_key
 
 
 def _add_hooks(optimizer: Optimizer) -> object:

@@ -63,11 +63,20 @@ def applying(optimizer: Optimizer) -> None:
         gradients.applying(optimizer, parameters)
 
 
+def applied(optimizer: Optimizer) -> None:
+    for gradients in owners_of(optimizer):
+        gradients.updates.after_step(optimizer)
+
+
 @functools.cache
 def _watch_optimizers() -> None:
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    from torch.optim.optimizer import (
+        register_optimizer_step_post_hook,
+        register_optimizer_step_pre_hook,
+    )
 
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
 @uncompiled
@@ -81,6 +90,12 @@ def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args
     if _compat.in_dummy_step(optimizer):
         return None
     return when_gradients_are_there(lambda: applying(optimizer), args, kwargs)
+
+
+@uncompiled
+def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+    if not isinstance(optimizer, ExchangingOptimizer):
+        applied(optimizer)
 
 
 def _before_unscale(scaler: GradScaler, optimizer: object) -> None:

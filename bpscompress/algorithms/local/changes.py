@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..base import Parameter
+from ..flat import dithered
 from ..space import Batch, Space, Values, span_of
 
 
@@ -40,7 +41,7 @@ def changes(
                 if own.itemsize > 2:
                     space.xp.add(held, out, out=own)
                 else:
-                    own[...] = _dithered(space, held + out, own, written_in)
+                    own[...] = dithered(space, held + out, own.dtype, written_in)
         while first < len(spans) and spans[first].stop <= stop:
             if first in opened and written_in is not None:
                 space.write(parameters[first].weights(), opened[first])
@@ -54,13 +55,3 @@ def _as_held(space: Space, agreed: Values, own: Values) -> Values:
     if own.dtype == agreed.dtype:
         return agreed
     return space.cast(space.cast(agreed, own.dtype), agreed.dtype)
-
-
-def _dithered(space: Space, values: Values, own: Values, count: int) -> Values:
-    """Rounded to the weights' 16 bits, up or down as the round's number decides, and so right on
-    average. Rounding to the nearest would lose a small part that was sent, and send it for ever."""
-    dropped = 13 if own.dtype == space.xp.float16 else 16
-    bits = space.cast(values, space.xp.float32).view(space.xp.int32)
-    bits += count * 0x9E3779B9 % 2**32 >> 32 - dropped  # by the golden ratio
-    bits &= -(2**dropped)
-    return bits.view(space.xp.float32)

@@ -4,16 +4,17 @@ They go by each parameter's name, so a run may resume with other fragments or an
 the rounds that were under way belong to a fragment.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..._errors import ConfigError
 from ...checkpoint.arrays import OWN, Arrays
 from ...compression.partition import Array
-from ..base import Parameter
+from ..base import Parameter, widened
+from ..flat import Round
 from ..space import Values
-from .fragment import Fragment, Round
+from .fragment import Fragment
 
 _WEIGHTS, _RESIDUAL, _OPTIMIZER = f"{OWN}weights", f"{OWN}residual", f"{OWN}optimizer."
 
@@ -23,12 +24,11 @@ def arrays_of(fragment: Fragment, set_aside: dict[Parameter, Array]) -> Arrays:
     found: Arrays = {}
     flat = {"agreed": fragment.agreed, "velocity": fragment.velocity, _RESIDUAL: fragment.residual}
     on_host = {key: fragment.space.to_host(x) for key, x in flat.items() if x is not None}
-    for parameter, span, shape in _parts(fragment):
+    for parameter, span, shape in fragment.parts():
         own = {key: x[span].reshape(shape) for key, x in on_host.items()}
         weights = set_aside[parameter] if set_aside else parameter.weights().read()
-        own[_WEIGHTS] = _widened(weights)
-        for key, tensor in parameter.optimizer_state().items():
-            own[_OPTIMIZER + key] = _widened(tensor.read())
+        own[_WEIGHTS] = widened(weights)
+        own |= {_OPTIMIZER + key: x for key, x in parameter.read_optimizer_state().items()}
         found[parameter.name] = own
     found[fragment.name] = {"count": np.array(fragment.count)}
     if last := fragment.round:
@@ -38,7 +38,7 @@ def arrays_of(fragment: Fragment, set_aside: dict[Parameter, Array]) -> Arrays:
 
 
 def check_fit(fragments: Sequence[Fragment], arrays: Arrays) -> None:
-    for parameter, _, shape in (part for each in fragments for part in _parts(each)):
+    for parameter, _, shape in (part for each in fragments for part in each.parts()):
         saved = arrays.get(parameter.name, {}).get("agreed")
         if saved is not None and saved.shape != shape:
             raise ConfigError(
@@ -49,7 +49,7 @@ def check_fit(fragments: Sequence[Fragment], arrays: Arrays) -> None:
 def restore(fragment: Fragment, arrays: Arrays) -> None:
     """A parameter that was not saved starts afresh from the weights that it has."""
     fragment.adopt_weights()
-    for parameter, span, _ in _parts(fragment):
+    for parameter, span, _ in fragment.parts():
         if "agreed" not in (own := arrays.get(parameter.name, {})):
             continue
         _with(fragment.agreed, fragment, span, own["agreed"])
@@ -72,15 +72,7 @@ def has_own_weights(fragments: Sequence[Fragment], arrays: Arrays) -> bool:
     return all(_WEIGHTS in arrays.get(each.name, {}) for each in parameters)
 
 
-def _parts(fragment: Fragment) -> Iterator[tuple[Parameter, slice, tuple[int, ...]]]:
-    return zip(fragment.parameters, fragment.spans, fragment.shapes, strict=True)
-
-
 def _with(flat: Values | None, fragment: Fragment, span: slice, values: Array) -> Values:
     flat = fragment.zeros() if flat is None else flat
     flat[span] = fragment.space.from_host(values.reshape(-1))
     return flat
-
-
-def _widened(array: Array) -> Array:
-    return array if array.dtype.itemsize > 2 else array.astype(np.float32)

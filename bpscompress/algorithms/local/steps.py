@@ -196,10 +196,8 @@ class LocalSteps(Algorithm):
         """Goes back to the agreed weights, and restarts an optimizer whose state is not finite."""
         for fragment in self._fragments:
             fragment.drop_own_change()
-        for state in (each.optimizer_state().values() for each in self.parameters):
-            if not all(np.isfinite(tensor.read()).all() for tensor in state):
-                for tensor in state:
-                    tensor.write(np.zeros_like(tensor.read()))
+        for parameter in self.parameters:
+            parameter.restart_broken_optimizer()
 
     def before_write(self) -> None:
         """The script is about to load weights or an optimizer's state of its own."""

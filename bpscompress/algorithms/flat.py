@@ -1,0 +1,142 @@
+"""Several tensors that travel as one flat array, whose payloads the algorithm makes and reads."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from itertools import accumulate, pairwise
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+
+from .._log import log
+from ..compression import _kernels
+from ..compression.partition import Array, Partition
+from ..compression.spec import Spec
+from ..exchange.encoded import EncodedSum, spans_of
+from ..exchange.reductions import server_divides
+from ..runtime.group import Group
+from .base import Parameter
+from .space import HOST, Batch, Coded, Space, Values, pieces_of, span_of
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def same_everywhere(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """The agreed weights must not depend on whether a worker's thread flushes denormal numbers."""
+
+    @wraps(method)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with np.errstate(all="ignore"):
+            return _kernels.in_standard_mode(lambda: method(*args, **kwargs))
+
+    return run
+
+
+@dataclass
+class Round:
+    sent: Array  # this worker's payloads
+    result: Array
+    done: Array  # whether the result has come
+    operation: EncodedSum | None = None  # None for a round from a checkpoint
+    is_void: bool = False  # what was sent is no longer in the weights
+
+
+class FlatWeights:
+    """`agreed` has the weights that all workers have in common, in float32 or float64."""
+
+    def __init__(
+        self, group: Group, label: str, parameters: Sequence[Parameter], spec: Spec, space: Space
+    ) -> None:
+        self.parameters, self._group, self._spec = parameters, group, spec
+        kinds = [each.weights().metadata for each in parameters]
+        self.shapes = [shape for _, shape in kinds]
+        ends = [*accumulate(map(math.prod, self.shapes), initial=0)]
+        self.spans = [slice(*pair) for pair in pairwise(ends)]
+        is_wide = any(dtype == np.float64 for dtype, _ in kinds)
+        self._metadata = np.dtype("float64" if is_wide else "float32"), (ends[-1],)
+
+        # Another split of the model must not come upon this one's state on the servers.
+        names = [each.name.removeprefix(label) for each in parameters]
+        identity = repr([str(spec), str(self._metadata[0]), ends, names])
+        self.name = f"{label}/changes({hashlib.sha256(identity.encode()).hexdigest()[:8]})"
+        self.full_name = group.full_name(self.name)
+        group.engine.declare(self.full_name, spec)
+        self._codecs, self._divisor = self._codecs_for(spec)
+        self.payload_bytes = sum(each.payload_size for each in self._codecs)
+        self.space = space if space.runs(self._codecs[0]) else HOST
+        self.agreed = self.space.empty(ends[-1], self._metadata[0])
+
+    def parts(self) -> Iterator[tuple[Parameter, slice, tuple[int, ...]]]:
+        return zip(self.parameters, self.spans, self.shapes, strict=True)
+
+    def zeros(self) -> Values:
+        return self.space.xp.zeros_like(self.agreed)
+
+    def read_agreed(self) -> None:
+        for parameter, span, _ in self.parts():
+            self.agreed[span] = self.space.read(parameter.weights()).reshape(-1)
+
+    def write_agreed(self) -> None:
+        for parameter, span, shape in self.parts():
+            self.space.write(parameter.weights(), self.agreed[span].reshape(shape))
+
+    def _codecs_for(self, spec: Spec) -> tuple[list[Partition], int]:
+        """One for each partition, and the divisor that makes their results an average."""
+        engine = self._group.engine
+        signature = engine.encoded_signature(self.full_name, self._metadata, spec)
+        layout = signature.layout
+        codecs = [
+            Partition(layout, i, engine.catalog.kernels, engine.rank) for i in range(layout.count)
+        ]
+        return codecs, 1 if server_divides(signature) else self._group.size
+
+    def _start(self, payloads: Array, codecs: list[Partition], spec: Spec, steps: int) -> Round:
+        """`steps` is the number of steps whose gradients this stands for, in the statistics."""
+        operation = self._group.engine.encoded_sum(self.full_name, self._metadata, spec)
+        started = Round(payloads, np.zeros_like(payloads), np.array(False), operation)
+        raw_bytes = 4 * len(self.agreed) * steps
+        operation.carry(payloads, started.result, started.done, spans_of(codecs), raw_bytes)
+        self._group.engine.submit(operation)
+        return started
+
+    def _batches(self, codecs: list[Partition], payloads: Array) -> list[Batch]:
+        coded = [*map(Coded, codecs, (payloads[span].data for span in spans_of(codecs)))]
+        count = max(self.space.batch_size // (codecs[0].size or 1), 1)
+        return [coded[first : first + count] for first in range(0, len(coded), count)]
+
+    def _encode(self, batch: Batch, change: Values, round: int) -> bool:
+        """Returns False if the change is not finite. A random codec draws by the `round`."""
+        for codec, _ in batch:
+            codec.state.round = round
+        return self.space.encode(batch, change) and (self._spec.lossy or self._is_finite(change))
+
+    def _results(
+        self, codecs: list[Partition], payloads: Array, divisor: int
+    ) -> Iterator[tuple[slice, Values]]:
+        batches = self._batches(codecs, payloads)
+        room = self.space.xp.empty_like(self.agreed[span_of(batches[0])])
+        for batch in batches:
+            span = span_of(batch)
+            out = room[: span.stop - span.start]
+            is_sound = self.space.decode(batch, out, divisor) and self._spec.lossy
+            for _, piece in () if is_sound else pieces_of(batch, out):
+                if not self._is_finite(piece):
+                    log.warning("the sum of the workers' changes overflowed, and was left out")
+                    piece[...] = 0
+            yield span, out
+
+    def _is_finite(self, values: Values) -> bool:
+        return bool(self.space.xp.isfinite(values).all())
+
+
+def dithered(space: Space, values: Values, dtype: object, count: int) -> Values:
+    """Rounded to that type of 16 bits, up or down as the count decides, and so right on average.
+    Rounding to the nearest would lose every small move. This may change `values`."""
+    dropped = 13 if dtype == space.xp.float16 else 16
+    bits = space.cast(values, space.xp.float32).view(space.xp.int32)
+    bits += count * 0x9E3779B9 % 2**32 >> 32 - dropped  # by the golden ratio
+    bits &= -(2**dropped)
+    return bits.view(space.xp.float32)
