@@ -96,8 +96,8 @@ def test_every_page_can_be_reached_from_the_readme():
     assert [page.name for page in PAGES if page.resolve() not in reached] == []
 
 
-def test_the_readme_has_the_first_pages_script_and_command():
-    assert blocks(README, "python") == blocks(FIRST_PAGE, "python")
+def test_the_readme_has_a_script_and_a_command_that_are_tested_below():
+    assert blocks(README, "python") == blocks(ROOT / "docs/local-steps.md", "python")[:1]
     assert commands(README, "bpscompress run") == commands(FIRST_PAGE, "bpscompress run")
 
 

@@ -57,6 +57,14 @@ def powersgd(model: nn.Module, optimizers: Optimizers, rank: int = 1) -> Iterato
 
 
 @contextmanager
+def hook(model: nn.Module, optimizers: Optimizers, codec: str = "int4") -> Iterator[Training]:
+    """DDP with bpscompress's hook."""
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    wrapped.register_comm_hook(bps.HookState(wrapped, codec), bps.compression_hook)
+    yield Training(wrapped)
+
+
+@contextmanager
 def local(model: nn.Module, optimizers: Optimizers, **options: object) -> Iterator[Training]:
     with bps.LocalSteps(model, optimizers, **options) as sync:
         yield Training(model, agreed=sync.agreed, waited=lambda: sync.waited)
@@ -104,4 +112,4 @@ def torchft(
     dist.barrier()
 
 
-METHODS = {method.__name__: method for method in (alone, ddp, powersgd, local, torchft)}
+METHODS = {method.__name__: method for method in (alone, ddp, powersgd, hook, local, torchft)}

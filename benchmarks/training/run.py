@@ -102,7 +102,7 @@ def work(args: argparse.Namespace, text: str, seed: int, rank: int, interface: s
     seconds += time.perf_counter() - began
     if rank == 0:
         trained = [p for p in net.parameters() if p.requires_grad]
-        stats = bps.stats() if name == "local" else None
+        stats = bps.stats() if name in ("local", "hook") else None
         report(
             seconds=seconds,
             waited=waited,
@@ -144,6 +144,7 @@ def describe(method: str, runs: list[list[Record]], first_loss: float) -> str:
     line += f", {last['on_interface'] / 1e6:,.1f} MB sent"
     if last["counted"]:
         line += f", {last['gradient_bytes'] / last['counted']:.0f} times fewer by stats()"
+    if last["waited"] is not None:
         line += f", {last['waited']:.1f} s of waiting"
         line += f", {last['in_passes'] / last['seconds']:.0%} in forward and backward passes"
     return line

@@ -47,7 +47,9 @@ class LocalRun:
     """Each optimizer's weights are exchanged after its own steps. So one optimizer's exchange never
     changes weights between another's forward and backward pass."""
 
-    def __init__(self, job: Job, recipe: Recipe) -> None:
+    def __init__(self, job: Job, recipe: Recipe, slows_steps: bool = True) -> None:
+        """A front end that `slows_steps` multiplies the learning rate by `inner_rate`."""
+        self._slows_steps = slows_steps
         self.job, self._recipe, self._resumes = job, recipe, job.engine.resumes
         self._labels = labels = _labels.setdefault(job, _Labels())
         self._label = next(x for x in (f"local({i})" for i in count()) if x not in labels.in_use)
@@ -116,7 +118,9 @@ class LocalRun:
         for index, parameters in enumerate(trained):
             label, own = f"{self._label}/{index}", () if index else floats
             self._algorithms.append(
-                made := LocalSteps(self.job, label, parameters, self._recipe, own, space)
+                made := LocalSteps(
+                    self.job, label, parameters, self._recipe, own, space, self._slows_steps
+                )
             )
             made.step, made.on_fault = made.step or step, self._drop_own_changes
             made.start()
@@ -129,6 +133,9 @@ class LocalRun:
         if new_parameters:
             self._name(index, new_parameters)
             self._algorithms[index].add(new_parameters)
+
+    def inner_rate(self, index: int) -> float:
+        return self._algorithms[index].inner_rate
 
     def after_step(self, index: int) -> None:
         self._algorithms[index].after_step()

@@ -90,7 +90,9 @@ class LocalStepsCallback(keras.callbacks.Callback):
                 parameter.configure(self._settings, _sgd.update_rule(optimizer))
                 others = frozen if id(variable) in fixed else buffers
                 (trained if variable.trainable else others).append(parameter)
-            (run := LocalRun(default_job(), self._recipe)).start([trained], buffers, frozen)
+            # A compiled step has its schedule built in.
+            run = LocalRun(default_job(), self._recipe, slows_steps=False)
+            run.start([trained], buffers, frozen)
             self._run = run
         return self._run
 

@@ -71,7 +71,14 @@ class LocalTrainer(mx.gluon.Trainer):
             run.after_write()
             self._has_stepped = True
         run.before_step(0)
-        yield
+        rate, factors = run.inner_rate(0), [param.lr_mult for param in self._given]
+        try:
+            for param in self._given:
+                param.lr_mult *= rate
+            yield
+        finally:
+            for param, factor in zip(self._given, factors, strict=True):
+                param.lr_mult = factor
         run.after_step(0)
 
     def _started(self) -> LocalRun:

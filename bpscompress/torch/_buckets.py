@@ -179,7 +179,8 @@ class Buckets:
             future.set_result(buffer if dense is buffer else dense.to_sparse(buffer.sparse_dim()))
 
     def _finish(self) -> None:
-        if self.gradients.updates and not _backward.is_running():
+        has_joined = not (_backward.is_running() or _compat.in_compiled_autograd())
+        if self.gradients.updates and has_joined:
             self.gradients.job.engine.fail(
                 "has run out of data under DDP's join(), but the others exchange their optimizers' "
                 "updates, which it cannot follow. bps.LocalSteps allows uneven steps. "

@@ -19,6 +19,7 @@ from ._import import DDP, Optimizer, Tensor, torch, uncompiled
 from ._owners import any_exchanged
 from ._packing import KEY, Packed, pack, packed_in, unpack
 from ._parameters import OptimizerView, TorchParameter, check_optimizer, find_groups, params_of
+from ._rates import ScaledRates
 from ._space import space_for
 from ._tensors import TorchTensor
 
@@ -209,7 +210,9 @@ class LocalSteps:
         hooks.callback(_running.discard, self)
         _compat.wrap_scaler_step(_around_scaler_step)
         self._has_stepped = [False] * len(self._optimizers)
+        self._rates = [ScaledRates(each) for each in self._optimizers]
         for index, each in enumerate(self._optimizers):
+            hooks.callback(self._rates[index].restore)
             hooks.enter_context(each.register_step_pre_hook(partial(self._before_step, index)))
             hooks.enter_context(each.register_step_post_hook(partial(self._after_step, index)))
             hooks.enter_context(each.register_load_state_dict_post_hook(_after_load))
@@ -235,10 +238,12 @@ class LocalSteps:
         self._is_dummy_step = _compat.in_dummy_step(optimizer)
         if not self._is_dummy_step:
             self._run.before_step(index, self._new_parameters(index))
+            self._rates[index].scale(self._run.inner_rate(index))
 
     @uncompiled
     def _after_step(self, index: int, *_: object) -> None:
         assert self._run is not None
+        self._rates[index].restore()
         if not self._is_dummy_step:
             self._has_stepped[index] = True
             self._run.after_step(index)

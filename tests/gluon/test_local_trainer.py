@@ -72,3 +72,36 @@ def test_an_option_for_gradients_is_refused(alone):
         bps.DistributedTrainer(
             m.mlp().collect_params(), "sgd", gradient_predivide_factor=2, every=1
         )
+
+
+def test_it_resumes_in_mid_round_with_the_same_bits(pair, tmp_path):
+    def work(loads):
+        net, file = m.mlp(), str(tmp_path / "states")
+        trainer = bps.DistributedTrainer(net.collect_params(), *ADAM, every=3)
+        if loads:
+            trainer.load_states(file)
+            bps.load_state(tmp_path)
+        else:
+            train(net, trainer, range(4))
+            if bps.rank() == 0:
+                trainer.save_states(file)
+            bps.save_state(tmp_path)
+        train(net, trainer, range(4, 9))
+        trainer.finish()
+        assert {param.lr_mult for param in net.collect_params().values()} == {1}
+        return values(net)
+
+    assert_array_equal(pair.run(lambda: work(False)), pair.run(lambda: work(True)))
+
+
+def test_a_codec_that_ruins_adam_is_refused_unless_it_is_spelt_as_in_byteps(alone):
+    def made(params):
+        return bps.DistributedTrainer(m.mlp().collect_params(), *ADAM, compression_params=params)
+
+    with pytest.raises(bps.ConfigError, match=r"Adam.*onebit.*every=1.*exchange=gradients"):
+        made("onebit")
+    with pytest.raises(bps.ConfigError, match="every=1"):
+        bps.DistributedOptimizer(mx.optimizer.RMSProp(), compression_params="topk")
+    with pytest.warns(UserWarning, match="Adam trains far worse on topk"):
+        made({"compressor": "topk", "k": 0.01, "ef": "vanilla"})
+    made("onebit exchange=gradients")

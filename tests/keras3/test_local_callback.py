@@ -78,3 +78,50 @@ def test_a_distributed_optimizer_or_an_unknown_setting_is_refused(on_torch):
             k.fit(k.mlp(), k.bps.DistributedOptimizer(adam(k)), k.share(1), callbacks=callbacks)
 
     on_torch.alone(work)
+
+
+def test_it_resumes_in_mid_round_with_the_same_bits(on_torch, tmp_path):
+    def work(k, loads):
+        class Saving(k.keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs):
+                if batch == 3 and not loads:
+                    if k.bps.rank() == 0:
+                        self.model.save_weights(tmp_path / "model.weights.h5")
+                    k.bps.save_state(tmp_path)
+
+        (model := k.mlp()).compile(adam(k), k.LOSS)
+        if loads:
+            model.optimizer.build(model.trainable_variables)
+            model.load_weights(tmp_path / "model.weights.h5")
+            k.bps.load_state(tmp_path)
+        data = [column[4 * 8 * loads :] for column in k.share(9)]
+        return k.fit(model, None, data, callbacks=[k.bps.callbacks.LocalStepsCallback(3), Saving()])
+
+    assert_array_equal(*(on_torch.run(lambda k, x=x: work(k, x)) for x in (False, True)))
+
+
+def test_a_codec_that_ruins_adam_is_refused_with_what_to_write(on_torch):
+    def work(k):
+        text = "AdamW.*topk.*LocalStepsCallback.*exchange=gradients"
+        with pytest.raises(k.bps.ConfigError, match=text):
+            k.bps.DistributedOptimizer(adam(k), compression_params="topk")
+        optimizer = k.bps.DistributedOptimizer(
+            adam(k), compression_params="onebit exchange=gradients"
+        )
+        return k.fit(k.mlp(), optimizer, k.share(2)), k.weights(k.mlp())
+
+    trained, initial = on_torch.alone(work)
+    assert (trained != initial).any()
+
+
+def test_powersgd_learns_from_fewer_bytes(workers):
+    def work(k):
+        optimizer = k.bps.DistributedOptimizer(adam(k), compression_params="powersgd rank=2")
+        weights = k.fit(model := k.mlp(hidden=128), optimizer, k.share(60))
+        x, y = (column[1400:] for column in k.digits())
+        return weights, np.mean(k.array(model(x)).argmax(1) == y), k.bps.stats().ratio
+
+    (weights, accuracy, ratio), (others, *_) = workers.run(work)
+    assert_array_equal(weights, others)
+    assert accuracy > 0.75
+    assert ratio > 8

@@ -11,11 +11,17 @@ from ...compression.spec import Spec
 from ..update_rule import UpdateRule
 
 # One block for a whole partition lets the tensors that move most take most of the bytes.
-CODEC = "chunked k=4.4% block=1048576 gain=1.3"
+CODEC = "chunked k=4.25% block=1048576 gain=1.3"
 AUTO: Literal["auto"] = "auto"
 
 _MOST_FRAGMENTS, _FRAGMENT_SIZE = 8, 1_000_000  # smaller ones would choose less well what to send
-_MEMORY_STEPS, _BOOST = 200, 1.5
+_MEMORY_STEPS, _MEMORY_ROUNDS, _BOOST = 200, 5, 1.5
+_SLOWING, _SLOWEST = (
+    0.3,
+    0.6,
+)  # the optimizer's rate falls with that power of `every`, to that share
+# A worker that takes many steps may have gone all the way already, and a gain of 2 would diverge.
+_MOST_GAIN = 1.35
 
 
 class Outer(NamedTuple):
@@ -83,14 +89,23 @@ class Recipe:
             return self.delay
         return every if self.every == AUTO else 1
 
-    def outer(self, every: int, workers: int, rule: UpdateRule | None) -> Outer:
-        if self.outer_lr is not None or self.outer_momentum is not None:
+    def inner_rate(self, every: int, workers: int, rule: UpdateRule | None) -> float:
+        """What the optimizer's learning rate is to be multiplied by. Workers that seldom meet
+        drift apart less at a lower one, which the outer optimizer makes up for."""
+        return max(every**-_SLOWING, _SLOWEST) if self._is_boosted(workers, rule) else 1.0
+
+    def outer(self, every: int, workers: int, rule: UpdateRule | None, inner: float) -> Outer:
+        if not self._is_boosted(workers, rule):
             momentum = self.outer_momentum or 0.0
             return Outer(self.outer_lr or 1.0, momentum, momentum)
-        if workers == 1 or rule is None or rule.is_sgd:
-            return Outer()
-        momentum = math.exp(-every / _MEMORY_STEPS)
-        return Outer(1.0, momentum, _BOOST * (1 - momentum))
+        momentum = math.exp(-min(every / _MEMORY_STEPS, 1 / _MEMORY_ROUNDS))
+        slow = _BOOST / inner * (1 - momentum)
+        at_once = min(inner**-0.5, _MOST_GAIN - slow / (1 + momentum))
+        return Outer(at_once, momentum, slow / at_once)
+
+    def _is_boosted(self, workers: int, rule: UpdateRule | None) -> bool:
+        is_default = self.outer_lr is None and self.outer_momentum is None
+        return is_default and workers > 1 and rule is not None and not rule.is_sgd
 
     def _read_count(self, name: str, least: int, other: str = "") -> None:
         if (value := getattr(self, name)) is not None:

@@ -53,6 +53,7 @@ class LocalSteps(Algorithm):
         buffers: Floats that change without an optimizer, such as BatchNorm's statistics. They are
             averaged as they are, since a codec could make a variance negative.
         space: Where the agreed weights lie, if it can run their codec.
+        slows_steps: Whether the front end multiplies the learning rate by `inner_rate`.
     """
 
     def __init__(
@@ -63,9 +64,10 @@ class LocalSteps(Algorithm):
         recipe: Recipe,
         buffers: Sequence[Parameter] = (),
         space: Space = HOST,
+        slows_steps: bool = False,
     ) -> None:
         super().__init__(group, label)
-        self._space = space
+        self._space, self._slows_steps = space, slows_steps
         self.recipe, self.every, self.step = recipe, recipe.first_every, 0
         self.waited = 0.0  # seconds
         self.on_fault: Callable[[], None] = self.drop_own_change
@@ -87,6 +89,11 @@ class LocalSteps(Algorithm):
             self._slots.append(_Slot(fragment, 1.0, max(period, 1)))
         group.registry.holders[group.full_name(label)] = self
         self.after_load()
+
+    @property
+    def inner_rate(self) -> float:
+        rule = self.parameters[0].update_rule() if self.parameters and self._slows_steps else None
+        return self.recipe.inner_rate(self.every, self.group.size, rule)
 
     def add(self, parameters: Sequence[Parameter]) -> None:
         """Also trains these from now on. All workers add them at the same step."""
@@ -316,8 +323,8 @@ class LocalSteps(Algorithm):
         if self._pace:
             self._pace.note_wait(waited, slot.latency)
         rule = slot.fragment.parameters[0].update_rule()
-        outer = Outer() if slot.period else self.recipe.outer(self.every, self.group.size, rule)
-        slot.fragment.apply(outer, is_late)
+        outer = self.recipe.outer(self.every, self.group.size, rule, self.inner_rate)
+        slot.fragment.apply(Outer() if slot.period else outer, is_late)
 
     def _set_every(self, every: int) -> None:
         if every != self.every and self.group.rank == 0:
