@@ -1,104 +1,135 @@
-"""`bpscompress advise`: measures this host, predicts each codec, and says which to use."""
+"""`bpscompress advise`: measures this host, predicts each way to train, and says which to use."""
 
-import json
-import math
 import shlex
 from argparse import Namespace
-from typing import NamedTuple
 
 from .._errors import ConfigError
-from .._log import counted, listed
+from ..algorithms.local.recipe import AUTO, CODEC
 from ..compression.spec import PLAIN, Spec
 from ..settings import read_settings
-from .choice import FOR_SERVERS, Advisor, Needs, embeddings
+from . import advice_text, snippets
+from .advice_text import Row, Scaled
+from .choice import FOR_ACCURACY, Advisor, Needs, embeddings
 from .cluster import environment, server_count
+from .local_prediction import CHANGES, LocalPredictor, Rounds, batches_to_accumulate
 from .prediction import Cuts, Setup
-from .presets import as_params, chosen_codecs
+from .presets import chosen_codecs
 from .report import JobSummary, Report
-from .shapes import read_model, total_bytes
-from .speeds import measure_kernels, measure_transport
-from .units import bytes_text, figure, link_text
-
-_VARIABLES = ("BYTEPS_PARTITION_BYTES", "BYTEPS_MIN_COMPRESS_BYTES")  # that set the Cuts
-_SCALED_HEADINGS = (
-    *("workers", "codec", "servers", "partition", "threshold", "step, ms"),
-    *("none: servers", "none: step, ms"),
-)
-
-
-class _Row(NamedTuple):
-    codec: str
-    settings: str
-    sent_bytes: int
-    exchange_ms: float
-    one_host_ms: float
-    step_ms: float
-    objection: str | None
-
-
-class _Scaled(NamedTuple):
-    """The advice where every codec, and none, may have as many servers as it needs."""
-
-    workers: int
-    codec: str
-    servers: int
-    partition_bytes: int
-    min_compress_bytes: int
-    step_ms: float
-    uncompressed_servers: int
-    uncompressed_step_ms: float
+from .shapes import describe_model, total_bytes, total_elements
+from .speeds import measure_arithmetic, measure_kernels, measure_transport
+from .units import figure, link_text
 
 
 def run(args: Namespace) -> int:
     report = Report(args, "advise")
     if 1 in args.workers:
         raise ConfigError("one worker has nobody to exchange with, so do not compress")
-    setup = Setup(args.link, args.workers[0], server_count(args, args.workers[0]), args.colocate)
-    tensors, settings = read_model(args.model), read_settings("worker", environment())
-    needs = Needs(args.optimizer, embeddings(args.model, tensors))
-    codecs = _candidates(args.codec, needs)
-    with report.progress(len(codecs) + 1):
+    workers, servers = args.workers[0], server_count(args, args.workers[0])
+    setup = Setup(args.link, workers, servers, args.colocate, args.round_trip)
+    (tensors, tables), settings = describe_model(args.model), read_settings("worker", environment())
+    tables = embeddings(args.model, tensors) if tables is None else tables
+    needs = Needs(args.optimizer, tables, args.framework)
+    codecs, local = _candidates(args.codec, needs), None
+    with report.progress(len(codecs) + 1 + needs.has_local_steps):
         report.begin("timing a short job")
         transport = measure_transport(not args.no_secret, loopback=args.link is None)
         usual = Cuts(settings.partition_bytes, settings.min_compress_bytes)
-        advisor = Advisor(tensors, usual, args.compute, transport)
-        elements = sum(math.prod(shape) for _, shape in tensors.values())
+        advisor, elements = (
+            Advisor(tensors, usual, args.compute, transport),
+            total_elements(tensors),
+        )
         for spec, label in codecs.items():
             report.advance()
             report.begin(f"timing {label}")
             advisor.kernels[spec] = measure_kernels(spec, elements)
+        if needs.has_local_steps:
+            report.advance()
+            report.begin("timing local steps")
+            speeds = measure_kernels(CHANGES, elements), measure_arithmetic(elements)
+            local = LocalPredictor(tensors, usual, *speeds, transport, args.compute)
 
-    rows = {}
-    for spec, label in codecs.items():
-        exchange, one_host, step = (1000 * seconds for seconds in advisor.predict(spec, setup))
-        sent, objection = advisor.sent_bytes(spec), needs.objection(spec)
-        rows[spec] = _Row(label, str(spec), sent, exchange, one_host, step, objection)
+    rows = {spec: _row(advisor, setup, spec, label, needs) for spec, label in codecs.items()}
     suitable = {spec: row.codec for spec, row in rows.items() if not row.objection}
-    best = advisor.gentlest({spec: rows[spec].step_ms for spec in suitable})
+    steps = {spec: rows[spec].step_ms for spec in suitable}
+    local_rows = [_local_row(each, needs) for each in local.choices(setup)] if local else []
+    fastest = min(steps, key=steps.__getitem__)
+    accumulating = _accumulating(advisor, setup, fastest, rows[fastest], args.compute)
     scaling = [_scaled(advisor, suitable, setup._replace(workers=n)) for n in args.workers]
-    params = _params(best, args.optimizer)
-    job = JobSummary(
-        args.model, len(tensors), total_bytes(tensors), link_text(args.link), *setup[1:]
-    )
 
-    title = f"Predicted for {job}, {figure(1000 * args.compute)} ms of compute"
-    _show_tables(report, title, list(rows.values()), rows[best], scaling)
-    _show_advice(report, job, rows[best], params, needs)
-    _show_better_setup(report, scaling[0], rows[best], usual)
+    # Any codec that suits is gentler than local steps, which come in order of gentleness too.
+    allowed = [row for row in local_rows if not row.objection]
+    least = min([steps[fastest], *(row.step_ms for row in allowed)])
+    params, lines = None, []
+    if steps[fastest] > least * FOR_ACCURACY:
+        best = next(row for row in allowed if row.step_ms <= least * FOR_ACCURACY)
+        lines = snippets.for_local_steps(needs.framework, best.every or 1)
+    else:
+        best = rows[spec := advisor.gentlest(steps, least)]
+        if spec.lossy:
+            params = snippets.keywords(spec, needs.has_momentum)
+            lines = snippets.for_gradients(needs.framework, spec, needs.has_momentum)
+
+    size, link = total_bytes(tensors), link_text(args.link)
+    job = JobSummary(args.model, len(tensors), size, link, workers, servers, args.colocate)
+    trip = f", {figure(1000 * args.round_trip)} ms round trip" if args.round_trip else ""
+    title = f"Predicted for {job}{trip}, {figure(1000 * args.compute)} ms of compute"
+    shown = [*rows.values(), *local_rows, *filter(None, [accumulating])]
+    advice_text.show_tables(report, title, shown, best, scaling)
+    advice_text.show_advice(report, job, best, lines, needs)
+    advice_text.show_cautions(report, best, accumulating, needs)
+    advice_text.show_better_setup(report, scaling[0], best, usual)
     report.note("The exchange and the step assume a host like this one for each process.")
-    report.note("The column for one host predicts this:")
+    report.note(f"The column for one host predicts this{', with no round trip' * bool(trip)}:")
     report.verbatim(_check_command(args, job))
     results = {
         "compute_ms": 1000 * args.compute,
+        "round_trip_ms": 1000 * args.round_trip,
         "optimizer": args.optimizer,
+        "framework": args.framework,
         "embeddings": needs.embeddings,
         "predictions": [row._asdict() for row in rows.values()],
-        "recommended": codecs[best],
+        "local_steps": [row._asdict() for row in local_rows],
+        "accumulation": accumulating._asdict() if accumulating else None,
+        "recommended": best.codec,
         "compression_params": params,
+        "every": best.every,
+        "lines": lines,
         "scaling": [row._asdict() for row in scaling],
     }
     report.finish(job._asdict() | results)
     return 0
+
+
+def _row(advisor: Advisor, setup: Setup, spec: Spec, label: str, needs: Needs) -> Row:
+    exchange, one_host, step, _ = (1000 * seconds for seconds in advisor.predict(spec, setup))
+    sent = advisor.sent_bytes(spec)
+    return Row(label, str(spec), sent, exchange, one_host, step, needs.objection(spec))
+
+
+def _local_row(rounds: Rounds, needs: Needs) -> Row:
+    every, steps = rounds.every, rounds.steps
+    label = f"local steps, auto ({steps})" if every == AUTO else f"local steps, every={every}"
+    times = 1000 * rounds.exchange, None, 1000 * rounds.step
+    return Row(
+        label, CODEC, rounds.sent // steps, *times, needs.local_objection(every), every, steps
+    )
+
+
+def _accumulating(
+    advisor: Advisor, setup: Setup, spec: Spec, row: Row, compute: float
+) -> Row | None:
+    """That codec with enough batches in a step, unless one is enough."""
+    alone = advisor.predict(spec, setup)
+    if (batches := batches_to_accumulate(alone, compute)) == 1:
+        return None
+    return row._replace(
+        codec=f"{row.codec}, {batches} batches",
+        sent_bytes=row.sent_bytes // batches,
+        one_host_ms=None,
+        step_ms=1000 * (compute + (alone.step - compute) / batches),
+        objection="fewer steps",
+        batches=batches,
+    )
 
 
 def _candidates(typed: list[str] | None, needs: Needs) -> dict[Spec, str]:
@@ -112,26 +143,14 @@ def _candidates(typed: list[str] | None, needs: Needs) -> dict[Spec, str]:
     return {PLAIN: "none"} | {spec: label for label, spec in codecs.items()}
 
 
-def _scaled(advisor: Advisor, codecs: dict[Spec, str], setup: Setup) -> _Scaled:
+def _scaled(advisor: Advisor, codecs: dict[Spec, str], setup: Setup) -> Scaled:
     needed = {spec: advisor.fewest_servers(spec, setup) for spec in codecs}
     ms = {spec: 1000 * advisor.predict(spec, *choice).step for spec, choice in needed.items()}
     best = advisor.gentlest(ms)
     (chosen, cuts), (plain, _) = needed[best], needed[PLAIN]
-    return _Scaled(
+    return Scaled(
         setup.workers, codecs[best], chosen.servers, *cuts, ms[best], plain.servers, ms[PLAIN]
     )
-
-
-def _params(spec: Spec, optimizer: str) -> dict[str, object] | None:
-    if not spec.lossy:
-        return None
-    params: dict[str, object] = {
-        key: int(value) if value.isdecimal() else True if value == "true" else value
-        for key, value in as_params(spec).items()
-    }
-    if spec.ef and optimizer in ("sgd", "nag"):
-        params["momentum"] = "nesterov"
-    return params
 
 
 def _check_command(args: Namespace, job: JobSummary) -> str:
@@ -142,72 +161,3 @@ def _check_command(args: Namespace, job: JobSummary) -> str:
     for codec in args.codec or ():
         words += ["--codec", codec]
     return shlex.join(words)
-
-
-def _show_tables(
-    report: Report, title: str, rows: list[_Row], best: _Row, scaling: list[_Scaled]
-) -> None:
-    def cells(row: _Row) -> dict[str, str]:
-        return {
-            "codec": row.codec,
-            "sent": bytes_text(row.sent_bytes),
-            "exchange, ms": figure(row.exchange_ms),
-            "on one host": figure(row.one_host_ms),
-            "step, ms": figure(row.step_ms),
-            "speed-up": f"{figure(rows[0].step_ms / row.step_ms)}x",
-            "": "recommended" if row is best else row.objection or "",
-        }
-
-    def scaled_cells(row: _Scaled) -> dict[str, str]:
-        texts = (figure(value) if isinstance(value, float) else str(value) for value in row)
-        return dict(zip(_SCALED_HEADINGS, texts, strict=True))
-
-    report.table(title, map(cells, rows))
-    if len(scaling) > 1:
-        report.table("Predicted with as many servers as it takes", map(scaled_cells, scaling))
-        report.note(f"Partition and threshold are {' and '.join(_VARIABLES)}.\n")
-
-
-def _show_advice(
-    report: Report, job: JobSummary, best: _Row, params: dict[str, object] | None, needs: Needs
-) -> None:
-    advice = f"Advice for {counted(job.workers, 'worker')} and {counted(job.servers, 'server')}"
-    if params is None:
-        report.note(f"{advice}: do not compress. No codec that suits saves 5% of a step.\n")
-    else:
-        report.note(
-            f"{advice}: {best.codec}, the gentlest codec within 5% of the fastest that suits "
-            f"{needs.optimizer}. For a front end's optimizer, or for push_pull:"
-        )
-        moved = "momentum" in params
-        keywords = ", ".join(f"{key}={_as_python(value)}" for key, value in params.items())
-        report.verbatim(
-            f"compression_params={_as_python(params)}",
-            f"bps.declare(name, {keywords}{', mu=0.9' * moved})",
-        )
-        if moved:
-            report.note(
-                "That moves the momentum in front of the codec, as Nesterov's. A front end takes "
-                "it from the optimizer; with declare, give yours as mu and update without one."
-            )
-    if needs.embeddings:
-        report.note(
-            "One bit cannot say zero, so onebit would move the rows of "
-            f"{listed(needs.embeddings, 3)} that no batch touched. Top-k leaves them alone."
-        )
-    elif best.settings.startswith("onebit"):
-        report.note("One bit cannot say zero: if the model has an embedding, give that top-k.")
-
-
-def _show_better_setup(report: Report, wanted: _Scaled, best: _Row, usual: Cuts) -> None:
-    if wanted.step_ms * FOR_SERVERS < best.step_ms:
-        cuts = zip(
-            _VARIABLES, (wanted.partition_bytes, wanted.min_compress_bytes), usual, strict=True
-        )
-        changes = [counted(wanted.servers, "server"), wanted.codec]
-        changes += [f"{name}={new}" for name, new, old in cuts if new != old]
-        report.note(f"With {', '.join(changes)}: {figure(wanted.step_ms)} ms a step.")
-
-
-def _as_python(value: object) -> str:
-    return "True" if value is True else json.dumps(value).replace(": true", ": True")

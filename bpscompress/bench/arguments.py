@@ -11,7 +11,8 @@ from . import units
 from .presets import FASHION_MNIST, INPUTS, OPTIMIZERS, PEERS, PRESETS, WAYS
 
 _MODEL = (
-    "resnet50, transformer, a .json of shapes such as "
+    "resnet50, gpt2, llama-1b, a PyTorch model as file.py:name or package.module:name, "
+    "a saved state dict, a .safetensors file, a .json of shapes such as "
     '{"fc": [1000, 2048]}, or a .npy or .npz of gradients'
 )
 _LINK = "bits a second for each host, such as 1gbit or 100mbit"
@@ -36,8 +37,9 @@ def add_commands(commands: "_SubParsersAction[ArgumentParser]") -> None:
         parser.add_argument("--plot", metavar="FILE", help="draw a .png, .svg or .pdf")
     advise = commands.add_parser(
         "advise",
-        help="predict each codec's step time, and recommend settings",
-        description="Predicts each codec's step time from speeds that it measures on this host.",
+        help="predict the step time of each codec and of local steps, and recommend settings",
+        description="Predicts the step time of each codec, of local steps and of accumulation, "
+        "from speeds that it measures on this host.",
     )
     advise.set_defaults(run=_run, module="advise", plot=None)
     _advise(advise)
@@ -123,6 +125,15 @@ def _advise(parser: ArgumentParser) -> None:
         help="sgd and nag have momentum, and plain-sgd has none",
     )
     _servers(parser)
+    trip = "the link's latency there and back, such as 50ms; default: 0"
+    parser.add_argument("--round-trip", type=units.seconds, default=0.0, help=trip)
+    parser.add_argument(
+        "--framework",
+        type=str.lower,
+        choices=("pytorch", "ddp", "keras", "gluon", "numpy"),
+        default="pytorch",
+        help="which lines to print for pasting; default: pytorch",
+    )
 
 
 def _servers(parser: ArgumentParser) -> None:

@@ -25,6 +25,7 @@ class Setup(NamedTuple):
     workers: int
     servers: int
     colocated: bool = False
+    round_trip: float = 0.0  # seconds
 
 
 class Cuts(NamedTuple):
@@ -38,6 +39,7 @@ class Prediction(NamedTuple):
     exchange: float  # with a host for each process
     one_host: float  # with all of them on this one, as in `bench exchange`
     step: float
+    waiting: float  # the part of the step in which the worker has nothing to do
 
 
 class Piece(NamedTuple):
@@ -135,7 +137,7 @@ def predict(
     largest = traffic.largest
     first = largest.coded * (kernels.worker + summing) + transport.latency
     gathering = (workers - setup.colocated) * largest.sent
-    filling = first + gathering / rate
+    filling = first + gathering / rate + setup.round_trip
     exchange = _overlapped(carried / rate, max(threads)) + filling
 
     amounts = worker.entries, worker.messages, worker.sent
@@ -150,7 +152,7 @@ def predict(
     one_host = _overlapped(on_the_link, max(*threads, shared)) + max(gathering - burst, 0) / rate
 
     step = max(compute + worker_kernels + filling, compute * _FORWARD_SHARE + exchange)
-    return Prediction(exchange, one_host + transport.latency, step)
+    return Prediction(exchange, one_host + transport.latency, step, step - compute - worker_kernels)
 
 
 def _overlapped(link: float, processor: float) -> float:

@@ -1,4 +1,4 @@
-"""A model's tensors: built in, from a JSON file of shapes, or from saved gradients."""
+"""A model's tensors: built in, or from the user's code, shapes, weights or gradients."""
 
 import json
 import math
@@ -8,7 +8,9 @@ import numpy as np
 
 from .._errors import ConfigError, suggest
 from ..exchange.catalog import TensorMetadata
+from . import saved_weights
 from .gradients import read_gradients
+from .torch_models import names_code, read_module
 
 Shapes = dict[str, tuple[int, ...]]
 Tensors = dict[str, TensorMetadata]
@@ -39,7 +41,7 @@ def resnet50() -> Shapes:
     return shapes | {"output.weight": (1000, inputs), "output.bias": (1000,)}
 
 
-def transformer() -> Shapes:
+def gpt2() -> Shapes:
     """The smallest GPT-2."""
     width = 768
     shapes: Shapes = {"token_embedding": (50257, width), "positions": (1024, width)}
@@ -53,24 +55,64 @@ def transformer() -> Shapes:
     return shapes | {"norm.gamma": (width,), "norm.beta": (width,)}
 
 
-BUILT_IN = {"resnet50": resnet50, "transformer": transformer}
+def llama_1b() -> Shapes:
+    """Llama 3.2 1B, whose output layer is its embedding."""
+    width, hidden, keys = 2048, 8192, 512
+    shapes: Shapes = {"token_embedding": (128256, width)}
+    layers: Shapes = {
+        "norm1": (width,),
+        "query": (width, width),
+        "key": (keys, width),
+        "value": (keys, width),
+        "attention_out": (width, width),
+        "norm2": (width,),
+        "gate": (hidden, width),
+        "up": (hidden, width),
+        "down": (width, hidden),
+    }
+    for block in range(16):
+        shapes |= {f"block{block}.{name}.weight": shape for name, shape in layers.items()}
+    return shapes | {"norm.weight": (width,)}
+
+
+BUILT_IN = {"resnet50": resnet50, "gpt2": gpt2, "llama-1b": llama_1b, "transformer": gpt2}
 
 
 def holds_gradients(model: str) -> bool:
-    return model not in BUILT_IN and Path(model).suffix.lower() != ".json"
+    has_shapes = Path(model).suffix.lower() in (".json", ".py", *saved_weights.SUFFIXES)
+    return not (model in BUILT_IN or has_shapes or names_code(model))
 
 
 def read_model(model: str) -> Tensors:
     """`model` is what the user gave for --model."""
+    return describe_model(model)[0]
+
+
+def describe_model(model: str) -> tuple[Tensors, list[str] | None]:
+    """The tensors, and the names of the embeddings if the model itself says which they are."""
+    path, embeddings = Path(model), None
     if holds_gradients(model):
-        if not Path(model).suffix and not Path(model).exists():
+        if path.suffix.lower() not in (".npy", ".npz") and not path.exists():
             raise ConfigError(
-                f"unknown model {model!r}; {suggest(model, BUILT_IN)} "
-                "(or give a .json of shapes, or a .npy or .npz of gradients)"
+                f"unknown model {model!r}; {suggest(model, BUILT_IN)} (or give file.py:name, "
+                "package.module:name, or a file of weights, shapes or gradients)"
             )
-        return {name: (x.dtype, x.shape) for name, x in read_gradients(Path(model)).items()}
-    shapes = BUILT_IN[model]() if model in BUILT_IN else _read_shapes(Path(model))
-    return {name: (np.dtype("float32"), shape) for name, shape in shapes.items()}
+        return {name: (x.dtype, x.shape) for name, x in read_gradients(path).items()}, None
+    if model in BUILT_IN:
+        shapes = BUILT_IN[model]()
+    elif names_code(model):
+        shapes, embeddings = read_module(model)
+    elif path.suffix.lower() == ".py":
+        raise ConfigError(f"--model {model}: add the model's name in that file, as in {model}:Net")
+    elif path.suffix.lower() == ".json":
+        shapes = _read_shapes(path)
+    else:
+        shapes = saved_weights.read_weights(path)
+    return {name: (np.dtype("float32"), shape) for name, shape in shapes.items()}, embeddings
+
+
+def total_elements(tensors: Tensors) -> int:
+    return sum(math.prod(shape) for _, shape in tensors.values())
 
 
 def total_bytes(tensors: Tensors) -> int:

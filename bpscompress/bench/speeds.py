@@ -101,6 +101,26 @@ def measure_kernels(spec: Spec, elements: int) -> KernelSpeeds:
     return KernelSpeeds(encode + decode, server, further, max(speed_up, 1))
 
 
+def measure_arithmetic(elements: int) -> float:
+    """Seconds for each weight: what a round of local steps does on a worker, beside its codec."""
+    size, span = min(max(elements, 16384), _MOST_ELEMENTS), PARTITION_BYTES // 4
+    state, room = np.ones((3, size), np.float32), np.ones((2, span), np.float32)
+
+    def one_round() -> None:
+        for start in range(0, size, span):
+            weights, agreed, velocity = state[:, start : start + span]
+            change, move = room[:, : len(weights)]
+            for _ in ("to send it", "to apply the result"):
+                np.subtract(weights, agreed, out=change)
+            velocity *= 0.5
+            velocity += move
+            move += 0.01 * velocity
+            agreed += move
+            np.add(agreed, change, out=weights)
+
+    return float(np.median([seconds(one_round) for _ in range(_ROUNDS)])) / size
+
+
 def measure_transport(encrypted: bool, loopback: bool) -> Transport:
     """Runs a short job, with loads that tell the three overheads apart."""
     records: dict[str, dict[str, float]] = {}

@@ -1,16 +1,15 @@
 """`advise`. How close it comes to real times is for benchmarks/advice.py to say."""
 
-import ast
 import functools
 import json
-import re
 
 import numpy as np
 import pytest
 
 import bpscompress as bps
 from bpscompress.bench import advise, speeds
-from bpscompress.bench.choice import Advisor
+from bpscompress.bench.choice import Advisor, Needs
+from bpscompress.bench.local_prediction import CHANGES, LocalPredictor, batches_to_accumulate
 from bpscompress.bench.prediction import Cuts, Setup, Traffic, predict
 from bpscompress.bench.presets import PRESETS, as_params
 from bpscompress.bench.shapes import read_model
@@ -100,19 +99,71 @@ def test_the_command_times_an_encrypted_job_and_every_preset(jobs):
 
 
 def test_on_a_slow_link_sgd_gets_a_harsh_codec_in_settings_that_can_be_pasted(jobs, advice, alone):
-    found = advice("--link=10mbit --compute=10ms --optimizer=SGD --codec=int4 --codec=topk-1%")
-    assert found["recommended"] == "topk-1%"
-    pasted = ast.literal_eval(re.search(r"compression_params=(.*)", jobs.shown)[1])
-    assert pasted == found["compression_params"]
-    exec(re.search(r"bps.declare.*", jobs.shown)[0], {"bps": bps, "name": "w"})
-    bps.push_pull(gradient(1000, 0), "w")
+    words = "--link=10mbit --compute=10ms --optimizer=SGD --codec=int4 --codec=topk-1%"
+    found = advice(f"{words} --framework numpy")
+    assert (found["recommended"], found["local_steps"]) == ("topk-1%", [])
+    assert found["compression_params"]["momentum"] == "nesterov"
+    assert all(f"    {line}\n" in jobs.shown for line in found["lines"])
+    exec("\n".join(found["lines"]), {"name": "w", "gradient": gradient(1000, 0)})
     assert bps.stats().tensors["w"].compression == "topk k=1% ef=vanilla momentum=nesterov mu=0.9"
 
 
-def test_adam_gets_quantize_and_no_momentum(jobs, advice):
-    found = advice("--link 10mbit --compute 10ms --optimizer adam --codec onebit")
+def test_without_local_steps_adam_gets_quantize_and_no_momentum(jobs, advice):
+    found = advice("--link 10mbit --compute 10ms --optimizer adam --codec onebit --framework numpy")
     assert found["predictions"][1]["objection"] == "only for SGD"
     assert found["compression_params"] == {"compressor": "quantize", "bits": 4, "ef": "vanilla"}
+
+
+@pytest.mark.parametrize(
+    ("compute", "every"),
+    [
+        ("200ms", "auto"),
+        pytest.param("1.5s", 1, marks=slow),
+        pytest.param("100s", None, marks=slow),
+    ],
+)
+def test_adam_gets_the_gentlest_way_that_keeps_up(jobs, advice, compute, every):
+    found = advice(f"--link 2mbit --compute {compute} --optimizer adamw --codec int4")
+    assert found["every"] == every
+    if every:
+        assert f"bps.LocalSteps(model, optimizer, every={json.dumps(every)})" in jobs.shown
+        assert "fewer steps, which costs much loss" in jobs.shown
+    else:
+        assert found["compression_params"]["bits"] == 4
+    if every == "auto":
+        assert f"a round every {found['local_steps'][-1]['batches']} steps" in jobs.shown
+
+
+@pytest.mark.parametrize("codec", ["onebit", "topk", "topk k=0.1%", "randomk", "chunked"])
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "other"])
+def test_adam_is_pointed_from_harsh_codecs_to_local_steps(codec, optimizer):
+    assert Needs(optimizer, []).objection(parse_spec("", codec)) == "use local steps"
+
+
+def local_predictor(tensors, compute):
+    return LocalPredictor(tensors, USUAL, FREE[0], 0, FREE[1], compute)
+
+
+def test_local_steps_send_the_whole_model_as_one_array():
+    tensors = {str(number): (np.dtype("f2"), (1000,)) for number in range(1500)}
+    compressor = bps.Compressor(1_500_000, **as_params(str(CHANGES).replace("server", "vanilla")))
+    payload = compressor.compress(gradient(1_500_000, 0))
+    (rounds,) = local_predictor(tensors, 1).choices(Setup(1e9, 2, 1))
+    assert 0 < rounds.sent - len(payload) < 200
+
+
+def test_auto_hides_a_round_trip_behind_a_round_and_a_fixed_every_behind_one_step():
+    choices = local_predictor(RESNET, 0.01).choices(Setup(None, 2, 1, round_trip=0.104))
+    each_step, fixed, auto = choices
+    assert each_step.step == pytest.approx(0.104)
+    # Eight fragments each wait for 94 ms, and that must be under a tenth of a round.
+    assert (fixed.every, auto.every, auto.steps) == (677, "auto", 10)
+
+
+def test_accumulation_takes_the_fewest_batches_that_wait_under_a_tenth():
+    alone = predict(Traffic(RESNET, spec_of("none"), USUAL), Setup(1e9, 2, 1), *FREE, 0.1)
+    batches, wait = batches_to_accumulate(alone, 0.1), alone.step - 0.1
+    assert wait / (wait + 0.1 * batches) <= 0.1 < wait / (wait + 0.1 * (batches - 1))
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,12 @@ def test_damage_gives_the_arrays_or_a_clear_error(tmp_path_factory, save, damage
 
 @pytest.mark.parametrize(
     ("name", "tensors", "elements"),
-    [("resnet50", 161, 25_557_032), ("transformer", 148, 124_439_808)],
+    [
+        ("resnet50", 161, 25_557_032),
+        ("transformer", 148, 124_439_808),
+        ("gpt2", 148, 124_439_808),
+        ("llama-1b", 146, 1_235_814_400),
+    ],
 )
 def test_built_in_models_have_the_published_sizes(name, tensors, elements):
     metadata = read_model(name).values()
