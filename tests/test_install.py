@@ -41,6 +41,8 @@ def test_a_wheel_built_from_the_sdist_runs_with_no_framework_and_with_one_that_c
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     subprocess.run([venv / "bin/pip", "install", "--quiet", wheel], check=True)
     shutil.rmtree(source)
+    (example,) = venv.glob("lib/*/site-packages/bpscompress/cli/language_model.py")
+    assert example.read_text() == (ROOT / "examples/language_model.py").read_text()
 
     done = jobs.call(
         [venv / "bin/bpscompress", "run", "-n", "2", venv / "bin/python", "-c", SCRIPT]

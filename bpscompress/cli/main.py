@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         "server", help="run one of a cluster job's servers", description=variables
     )
     server.set_defaults(run=lambda _: roles.run_server())
-    demo = commands.add_parser("demo", help="train on digits, with and without compression")
+    demo = commands.add_parser("demo", help="train small models, with and without compression")
     demo.set_defaults(run=_run_demo)
     check = commands.add_parser(
         "doctor",
