@@ -24,9 +24,9 @@ class Transformer(nn.Module):
         super().__init__()
         self.embedding, self.head = nn.Embedding(128, WIDTH), nn.Linear(WIDTH, 128)
         self.position = nn.Parameter(torch.randn(CONTEXT, WIDTH))
-        options = {"dropout": 0, "batch_first": True, "norm_first": True}
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, **options) for _ in range(2)
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0, batch_first=True, norm_first=True)
+            for _ in range(2)
         )
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
@@ -41,7 +41,7 @@ def train(rows: torch.Tensor, steps: int, way: str) -> str:
     """Every way gets the same first weights and the same batches."""
     torch.manual_seed(0)
     model, held_out, rows = Transformer(), rows[:1000], rows[1000:]
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+    optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
     if way == "whole gradients":
         optimizer = bps.DistributedOptimizer(optimizer)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
