@@ -49,11 +49,12 @@ def show_tables(
         return {
             "codec": row.codec,
             "sent": bytes_text(row.sent_bytes),
-            "exchange, ms": figure(row.exchange_ms),
-            "on one host": "" if row.one_host_ms is None else figure(row.one_host_ms),
             "step, ms": figure(row.step_ms),
             "speed-up": f"{figure(rows[0].step_ms / row.step_ms)}x",
-            "": "recommended" if row is best else row.objection or "",
+            "verdict": "recommended" if row is best else row.objection or "",
+            # A narrow terminal moves the last columns into a second table.
+            "exchange, ms": figure(row.exchange_ms),
+            "on one host": "" if row.one_host_ms is None else figure(row.one_host_ms),
         }
 
     def scaled_cells(row: Scaled) -> dict[str, str]:
