@@ -6,7 +6,7 @@ See Vogels, Karimireddy and Jaggi, "PowerSGD" (NeurIPS 2019).
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import cast
 from weakref import WeakKeyDictionary
 
@@ -23,6 +23,9 @@ from .base import Parameter, Tensor
 from .space import Space, Values
 
 _RESIDUAL = "own_residual"
+# The workers' residuals have large parts that cancel in their sum. This number cancels likewise, so
+# it shows when only some of them have been loaded.
+_BALANCE = "own_balance"
 _FACTOR_BITS = 21  # so that 1,024 products add up exactly in float64
 
 
@@ -33,8 +36,9 @@ class _Matrix:
     parameter: Parameter
     gradient: Tensor
     total: Values  # the gradient plus the residual
+    residual: Values | None
+    balance: float
     q: Array
-    p: Values  # this worker's own
     after: float
     keeps_residual: bool
     tentative: bool
@@ -72,17 +76,18 @@ class LowRank:
         space, state, (before, after) = gradient.space, self._state(parameter), scales
         values = space.read(gradient)
         total = space.cast(values, space.xp.float32).reshape(len(values), -1) * before
-        if spec.ef and _RESIDUAL in state:
-            if (residual := space.restored(state[_RESIDUAL])).shape != total.shape:
+        residual = space.restored(state[_RESIDUAL]) if spec.ef and _RESIDUAL in state else None
+        if residual is not None:
+            if residual.shape != total.shape:
                 raise ConfigError(f"{parameter.name}: the state that was loaded has another shape")
             total += residual
         shape = total.shape[1], cast(int, dict(spec.own)["rank"])
         if np.shape(q := state.get("q", np.empty(0))) != shape:  # the same on all workers
             q = np.random.default_rng(0).standard_normal(shape, np.float32)
-        with np.errstate(all="ignore"):
-            p = total @ space.from_host(q)
-        matrix = _Matrix(parameter, gradient, total, q, p, after, spec.ef, tentative)
-        self._started[parameter] = matrix
+        balance = float(state.get(_BALANCE, 0))
+        self._started[parameter] = _Matrix(
+            parameter, gradient, total, residual, balance, q, after, spec.ef, tentative
+        )
 
     @np.errstate(all="ignore")
     def finish(self) -> None:
@@ -90,10 +95,15 @@ class LowRank:
         matrices, self._started = sorted(self._started.values(), key=_name_of), {}
         if not matrices:
             return
-        ps = [*map(_orthonormal, self._average("p", matrices, [each.p for each in matrices]))]
-        pairs = zip(matrices, ps, strict=True)
-        qs = [each.total.T @ each.gradient.space.from_host(p) for each, p in pairs]
-        for matrix, p, q in zip(matrices, ps, self._average("q", matrices, qs), strict=True):
+        balances = np.array([each.balance for each in matrices])
+        *ps, balances = self._average("p", [*map(_own_p, matrices), balances], matrices)
+        if unbalanced := [*compress(matrices, abs(balances) > 0.1 / self._group.size)]:
+            for matrix in (each for each in unbalanced if each.residual is not None):
+                matrix.total -= matrix.residual
+            ps = self._average("p", [*map(_own_p, matrices)])
+        ps = [*map(_orthonormal, ps)]
+        qs = [_times(each, each.total.T, p) for each, p in zip(matrices, ps, strict=True)]
+        for matrix, p, q in zip(matrices, ps, self._average("q", qs), strict=True):
             self._conclude(matrix, p, q)
 
     def abandon(self) -> None:
@@ -104,13 +114,13 @@ class LowRank:
         tried = self._tried.pop(parameter, None)
         return tried.state if tried and tried.trial.extended and tried.kept is kept else kept
 
-    def _average(self, which: str, matrices: list[_Matrix], own: Sequence[Values]) -> list[Array]:
-        pairs = zip(matrices, own, strict=True)
-        factors = [each.gradient.space.to_host(factor) for each, factor in pairs]
+    def _average(
+        self, which: str, factors: Sequence[Array], stands_for: Sequence[_Matrix] = ()
+    ) -> list[Array]:
         flat = np.concatenate([factor.reshape(-1).astype(np.float32) for factor in factors])
         engine, name = self._group.engine, self._group.full_name(f"{self._label}/{which}()")
         operation = engine.sum(name, (flat.dtype, flat.shape), True, announce=False)
-        operation.stands_for = sum(map(_bytes_of, matrices)) * (which == "p")
+        operation.stands_for = sum(map(_bytes_of, stands_for))
         parts = np.split(
             Handle(engine, operation, flat).wait(), [*accumulate(map(np.size, factors))]
         )
@@ -126,6 +136,7 @@ class LowRank:
             if matrix.keeps_residual:
                 matrix.total -= result
                 state[_RESIDUAL] = space.stored(matrix.total)
+                state[_BALANCE] = np.array(self._group.rank - (self._group.size - 1) / 2)
         if matrix.tentative:
             trial = self._group.engine.try_round(name, partial(kept.update, state))
             self._tried[matrix.parameter] = _Tried(trial, kept, state or kept)
@@ -137,6 +148,15 @@ class LowRank:
 
 def _name_of(matrix: _Matrix) -> str:
     return matrix.parameter.name
+
+
+def _own_p(matrix: _Matrix) -> Array:
+    return _times(matrix, matrix.total, matrix.q)
+
+
+def _times(matrix: _Matrix, values: Values, factor: Array) -> Array:
+    space = matrix.gradient.space
+    return space.to_host(values @ space.from_host(factor))
 
 
 def _bytes_of(matrix: _Matrix) -> int:

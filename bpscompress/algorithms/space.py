@@ -85,7 +85,11 @@ class Space:
 
     def subtract_decoded(self, batch: Batch, values: Values) -> None:
         for (codec, payload), x in pieces_of(batch, values):
-            codec.decode(payload, x, scale=-1.0, add=True)
+            if x.dtype == np.float32:
+                codec.decode(payload, x, scale=-1.0, add=True)
+            else:
+                codec.decode(payload, decoded := np.empty_like(x))
+                x -= decoded
 
 
 HOST = Space()

@@ -87,8 +87,7 @@ def show_advice(report: Report, job: JobSummary, best: Row, lines: list[str], ne
     if best.every == "auto":
         report.note(
             f'every="auto" is predicted to settle on a round every {best.batches} steps. Longer '
-            "rounds cost more loss: on a small transformer, it was 1% higher with every=1, and 6% "
-            "higher with every=5."
+            "rounds cost more loss; docs/performance.md has figures."
         )
     if any("nesterov" in line for line in lines):
         how = (

@@ -67,6 +67,9 @@ class Registry:
         self._checkpointed.discard(name)
         return self._arrays.setdefault(name, {})
 
+    def has_arrays(self, name: str) -> bool:
+        return bool(self._arrays.get(name))
+
     def arrays(self) -> Arrays:
         own = {name: _on_host(arrays) for name, arrays in self._arrays.copy().items() if arrays}
         return own | self._held("", finish_calls=False)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .._errors import ConfigError
-from ._import import DDP, GradScaler, Optimizer, Tensor, torch, uncompiled
+from ._import import DDP, GradScaler, Optimizer, RemovableHandle, Tensor, torch, uncompiled
 
 TESTED_WITH = ("2.13",)
 
@@ -104,6 +104,12 @@ def state_dict_hooks(optimizer: Optimizer) -> list[object] | None:
         return list(vars(optimizer)[name].values())
     _get(Optimizer([torch.empty(0)], {}), name)
     return None
+
+
+def run_first(hook: RemovableHandle) -> RemovableHandle:
+    """An optimizer's hooks for its step have no option to go before the others."""
+    _get(hook, "hooks_dict_ref")().move_to_end(hook.id, last=False)
+    return hook
 
 
 def tell_scheduler_of_step(optimizer: Optimizer) -> None:

@@ -64,6 +64,7 @@ class HookState:
             set_owner(param, gradients)
         self._buckets = Buckets(ddp, gradients)
         self._names = {name: gradients.parameters[param].name for name, param in named}
+        self._params = dict(named)
         self._hidden: dict[Tensor, Tensor] = {}
         _step_hooks.watch(grad_scaler)
         guard_copies(ddp, self._buckets.before_first_pass)
@@ -92,7 +93,7 @@ class HookState:
         self._buckets.find_optimizers()
         gradients = self._buckets.gradients
         gradients.consider_updates(for_good=False)
-        return self._names | gradients.updates.names(gradients.parameters)
+        return self._names | gradients.updates.names(self._params)
 
     @uncompiled
     def _before_step(

@@ -19,7 +19,7 @@ from ._import import DDP, Optimizer, Tensor, torch, uncompiled
 from ._owners import any_exchanged
 from ._packing import KEY, Packed, pack, packed_in, unpack
 from ._parameters import OptimizerView, TorchParameter, check_optimizer, find_groups, params_of
-from ._rates import ScaledRates
+from ._rates import ScaledRates, has_rates
 from ._space import space_for
 from ._tensors import TorchTensor
 
@@ -191,7 +191,10 @@ class LocalSteps:
 
     def _start(self) -> None:
         model, job, step = _unwrapped(self._model), _joined(), self.step
-        run, self._parameters = LocalRun(job, self._recipe), {}
+        run, self._parameters = (
+            LocalRun(job, self._recipe, all(map(has_rates, self._optimizers))),
+            {},
+        )
         self._names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
         self._views = [OptimizerView(weakref.ref(x), self._settings) for x in self._optimizers]
         trained = [self._new_parameters(index) for index in range(len(self._optimizers))]
@@ -215,6 +218,8 @@ class LocalSteps:
             hooks.callback(self._rates[index].restore)
             hooks.enter_context(each.register_step_pre_hook(partial(self._before_step, index)))
             hooks.enter_context(each.register_step_post_hook(partial(self._after_step, index)))
+            restore = each.register_step_post_hook(self._rates[index].restore)
+            hooks.enter_context(_compat.run_first(restore))  # another may step a scheduler
             hooks.enter_context(each.register_load_state_dict_post_hook(_after_load))
         hooks.enter_context(_unwrapped(self._model).register_load_state_dict_post_hook(_after_load))
         for module in self._model.modules():

@@ -5,6 +5,10 @@ from typing import Any
 from ._import import Optimizer
 
 
+def has_rates(optimizer: Optimizer) -> bool:
+    return all(group.get("lr") is not None for group in optimizer.param_groups)
+
+
 class ScaledRates:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -13,11 +17,10 @@ class ScaledRates:
     def scale(self, factor: float) -> None:
         self.restore()  # in case the last step raised
         for group in self._optimizer.param_groups if factor != 1 else ():
-            if (rate := group.get("lr")) is not None:
-                group["lr"] = rate * factor
-                self._changed.append((group, rate, group["lr"]))
+            rate, group["lr"] = group["lr"], group["lr"] * factor
+            self._changed.append((group, rate, group["lr"]))
 
-    def restore(self) -> None:
+    def restore(self, *_: object) -> None:
         """A rate that something else has set meanwhile stays."""
         while self._changed:
             group, rate, scaled = self._changed.pop()

@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..algorithms import Algorithm
+from ..checkpoint.arrays import Arrays
 from . import _compat, _sgd
 from ._gradients import Gradients
 from ._import import Optimizer
@@ -47,15 +48,18 @@ def of_optimizer(optimizer: Optimizer) -> Packed | None:
     owners, names = _names(optimizer)
     if not owners:
         return None
-    packed = save(owners, names)
+    moments = (each.updates.moments(params_of(optimizer)) for each in owners)
+    packed = save(owners, names, {name: x for own in moments for name, x in own.items()})
     return None if is_empty(packed) and not any(each.compresses() for each in owners) else packed
 
 
-def save(owners: Sequence[Gradients], names: Mapping[str, str]) -> Packed:
+def save(
+    owners: Sequence[Gradients], names: Mapping[str, str], held: Arrays | None = None
+) -> Packed:
     for gradients in owners:
         gradients.pending.look_at_weights()
     job = owners[0].job
-    return pack(job.registry.save(names), job.rank)
+    return pack(job.registry.save(names, held), job.rank)
 
 
 def load(owners: Sequence[Gradients], names: Mapping[str, str], packed: object) -> None:
@@ -83,7 +87,7 @@ def _names(optimizer: Optimizer) -> tuple[list[Gradients], dict[str, str]]:
     params = enumerate(params_of(optimizer))
     by_key = {str(i): names[param] for i, param in params if param in names}
     for gradients in owners:
-        by_key |= gradients.updates.names(params_of(optimizer))
+        by_key |= gradients.updates.names({str(i): x for i, x in enumerate(params_of(optimizer))})
     return list(owners), by_key
 
 

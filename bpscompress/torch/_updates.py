@@ -4,24 +4,27 @@ updates are exchanged when it has stepped."""
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
+from weakref import WeakKeyDictionary
 
 from .._errors import ConfigError
 from .._log import counted, listed, log
 from ..algorithms import UpdateAveraging, UpdateRule
 from ..algorithms.base import anywhere
+from ..checkpoint.arrays import Arrays
 from ..compression.spec import Spec
 from ..frontend.adam import ALTERNATIVES, needs_updates
 from ..runtime.job import Job
-from ._import import Optimizer, RemovableHandle, Tensor, torch, uncompiled
+from ._forwards import NextForward
+from ._import import Optimizer, Tensor, torch
 from ._parameters import OptimizerView, TorchParameter, find_groups, params_of
 from ._samples import fingerprint
-from ._space import space_for
 from ._tensors import TorchTensor
 
 _PATIENCE = 10  # steps without a forward pass that we could see
 
 # For each job, its resumes, and how often since then gradients have stayed with their workers.
-_own_rounds: weakref.WeakKeyDictionary[Job, tuple[int, int]] = weakref.WeakKeyDictionary()
+_own_rounds: WeakKeyDictionary[Job, tuple[int, int]] = WeakKeyDictionary()
 
 
 def own_rounds(job: Job) -> int:
@@ -41,24 +44,18 @@ class Updates:
     ) -> None:
         self._job, self._label, self._parameters, self._is_ours = job, label, parameters, is_ours
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # that have been found
-        self._algorithms: dict[Tensor, UpdateAveraging] = {}
-        self._views: dict[UpdateAveraging, OptimizerView] = {}
-        self._judged: weakref.WeakKeyDictionary[Optimizer, set[Tensor]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._checked_at: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._stepping: set[UpdateAveraging] = set()
-        self._modules: weakref.WeakKeyDictionary[torch.nn.Module, bool] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._awaiting_forward: RemovableHandle | None = None
-        self._unseen = 0
+        self._averaging = UpdateAveraging(job, label)
+        self._own: dict[Tensor, _Weights] = {}
+        self._judged = WeakKeyDictionary[Optimizer, set[Tensor]]()
+        self._checked_at = WeakKeyDictionary[Optimizer, int]()
+        self._stepping: dict[Tensor, _Weights] = {}
+        self._forward, self._unseen = NextForward(self._before_forward), 0
 
     def __bool__(self) -> bool:
-        return bool(self._algorithms)
+        return bool(self._own)
 
     def __contains__(self, param: Tensor) -> bool:
-        return param in self._algorithms
+        return param in self._own
 
     def found(self) -> list[Optimizer]:
         """The `optimizers`, in the same order on all workers."""
@@ -86,38 +83,57 @@ class Updates:
             judged.update(each.tensor for each in new)
 
     def remove(self, param: Tensor) -> None:
-        if algorithm := self._algorithms.pop(param, None):
-            algorithm.come_back()
+        if param in self:
+            self._averaging.remove(self._own.pop(param))
 
-    def names(self, params: Iterable[Tensor]) -> dict[str, str]:
-        """Of the state that goes with these, under keys that do not depend on the model's label."""
-        names = (name for each in self._of(params) for name in each.names)
-        return {name.removeprefix(self._label): name for name in names}
+    def names(self, params: Mapping[str, Tensor]) -> dict[str, str]:
+        """Of the state that goes with these, under keys that begin with theirs."""
+        own = ((key, self._own[param]) for key, param in params.items() if param in self)
+        names = ((key, self._averaging.names_of(weights)) for key, weights in own)
+        return {f"{key}/{kind}()": name for key, both in names for kind, name in both.items()}
+
+    def moments(self, params: Iterable[Tensor]) -> Arrays:
+        return self._averaging.moments(self._of(params))
 
     def passes_ended(self, gradients: Mapping[Tensor, Tensor]) -> None:
         """As in an average, an overflow on one worker shows on all, so that all skip the step."""
         self.come_back()
-        self._await_forward()
+        self._forward.arm()
         _own_rounds[self._job] = self._job.engine.resumes, own_rounds(self._job) + 1
-        own = {x: gradients[x] for x in self._algorithms if x in gradients}
-        sums = [_real(each).sum(dtype=torch.float32) for each in own.values()]
+        own = [_real(gradients[param]) for param in self._parameters if param in gradients]
+        sums = [each.sum(dtype=torch.float32) for each in own]
         flags = (not total.isfinite() for total in sums)
         (overflowed,) = anywhere(self._job, f"{self._label}/overflow", flags)
-        for gradient, has_overflowed in zip(own.values(), overflowed, strict=True):
-            if has_overflowed:
-                gradient.detach().fill_(torch.nan)
+        for gradient in compress(own, overflowed):
+            gradient.fill_(torch.nan)
 
     def come_back(self) -> None:
-        for algorithm in self._of(self._algorithms):
-            algorithm.come_back()
+        self._averaging.come_back()
 
     def before_step(self, optimizer: Optimizer) -> None:
         self.consider(optimizer)
         self._check_same_averages(optimizer)
-        for algorithm in self._of(params_of(optimizer)):
-            self._views[algorithm].get = weakref.ref(optimizer)
-            algorithm.before_step()
-            self._stepping.add(algorithm)
+        if own := self._of(params_of(optimizer)) if self else []:
+            for weights in own:
+                weights.view.get = weakref.ref(optimizer)
+            has_gradient = {weights: weights.tensor.grad is not None for weights in own}
+            used = set(self._averaging.begin_update({**has_gradient}))
+            self._stepping |= {weights.tensor: weights for weights in own if weights in used}
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        params = params_of(optimizer) if self._stepping else ()
+        if not (stepped := [self._stepping.pop(x) for x in params if x in self._stepping]):
+            return
+        self._averaging.end_update(stepped)
+        self._forward.arm()
+        self._unseen += 1
+        if self._unseen == _PATIENCE:
+            warnings.warn(
+                "this model's forward pass calls no module outside compiled code, so it cannot be "
+                "lent this worker's residual, and training suffers. Compile it only as in "
+                "model = torch.compile(model), or use bps.LocalSteps",
+                stacklevel=1,
+            )
 
     def _check_same_averages(self, optimizer: Optimizer) -> None:
         """For gradients that were averaged, in a step in which others stayed with their workers."""
@@ -135,24 +151,8 @@ class Updates:
                     "its updates; add exchange=updates to this one's settings"
                 )
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        for algorithm in self._of(params_of(optimizer)) if self._stepping else ():
-            if algorithm in self._stepping:
-                self._stepping.remove(algorithm)
-                algorithm.after_step()
-                self._await_forward()
-                self._unseen += 1
-        if self._unseen >= _PATIENCE * len(self._views) > 0:
-            self._unseen = -(2**62)
-            warnings.warn(
-                "this model's forward pass calls no module, or is inside a compiled function, so "
-                "it cannot be lent this worker's residual, and training suffers. Compile the "
-                "module itself, or use bps.LocalSteps",
-                stacklevel=1,
-            )
-
-    def _of(self, params: Iterable[Tensor]) -> list[UpdateAveraging]:
-        return list(dict.fromkeys(self._algorithms[x] for x in params if x in self._algorithms))
+    def _of(self, params: Iterable[Tensor]) -> list["_Weights"]:
+        return [self._own[param] for param in params if param in self]
 
     def _take_over(self, optimizer: Optimizer, specs: Mapping[TorchParameter, Spec]) -> None:
         if any(type(each).__name__ == "ZeroRedundancyOptimizer" for each in self.optimizers):
@@ -166,12 +166,10 @@ class Updates:
         if not own:
             return
         find_groups(optimizer, own)
-        space = space_for(list(own), offload=False)
-        algorithm = UpdateAveraging(self._job, self._label, list(own.values()), space)
-        self._algorithms |= dict.fromkeys(own, algorithm)
-        self._views[algorithm] = view
-        self._modules.clear()
-        self._await_forward()
+        for weights in own.values():
+            self._averaging.add(weights)
+        self._own |= own
+        self._forward.arm()
         if self._job.rank == 0:
             codecs = listed(dict.fromkeys(str(x) for x in specs.values() if x.lossy), 3)
             log.info(
@@ -181,40 +179,19 @@ class Updates:
                 counted(len(own), "tensor"),
             )
 
-    def _await_forward(self) -> None:
-        """An optimizer does not know its model, so this watches all modules, until one of the
-        model's is called."""
-        if self._awaiting_forward is None:
-            register = torch.nn.modules.module.register_module_forward_pre_hook
-            self._awaiting_forward = handle = register(_ForwardHook(weakref.ref(self)))
-            self._finalizer = weakref.finalize(self, handle.remove)
-
-    @uncompiled
-    def _before_forward(self, module: torch.nn.Module) -> None:
-        if module not in self._modules:
-            self._modules[module] = any(param in self for param in module.parameters())
-        if self._modules[module] and self._awaiting_forward:
-            self._awaiting_forward, self._unseen = None, min(self._unseen, 0)
-            self._finalizer()
-            for algorithm in self._of(filter(self._is_ours, self._algorithms)):
-                algorithm.look_ahead()
-
-
-class _ForwardHook:
-    def __init__(self, updates: weakref.ref[Updates]) -> None:
-        self._updates = updates
-
-    def __call__(self, module: torch.nn.Module, inputs: object) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return
-        if (updates := self._updates()) is not None:
-            updates._before_forward(module)
+    def _before_forward(self, module: torch.nn.Module) -> bool:
+        if not any(param.requires_grad and param in self for param in module.parameters()):
+            return False
+        trained = (param for param in self._own if param.requires_grad and self._is_ours(param))
+        self._averaging.look_ahead(self._of(trained))
+        self._unseen = 0
+        return True
 
 
 class _Weights(TorchParameter):
     def __init__(self, parameter: TorchParameter, view: OptimizerView, spec: Spec) -> None:
         super().__init__(parameter.name, parameter.tensor, view)
-        self._spec = spec
+        self._spec, self.view = spec, view
 
     def weights(self) -> TorchTensor:
         """Autograd is not to notice, since a graph may have saved the weights already."""

@@ -4,10 +4,13 @@ import copy
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from numpy.testing import assert_array_equal
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -36,9 +39,11 @@ def exchanges_updates():
     return any("/changes(" in name for name in bps.stats().tensors)
 
 
-def largest(x):
-    kept = x.abs().topk(len(x) // 20).indices
-    return torch.zeros_like(x).index_copy(0, kept, x[kept])
+def largest(flat):
+    """A twentieth of each tensor."""
+    tensors = flat.split([param.numel() for param in n.mlp().parameters()])
+    kept = ((x, x.abs().topk(max(len(x) // 20, 1)).indices) for x in tensors)
+    return torch.cat([torch.zeros_like(x).index_copy(0, at, x[at]) for x, at in kept])
 
 
 def plain_version(steps):
@@ -75,10 +80,10 @@ def test_it_equals_a_plain_version_and_no_gradient_is_sent(two, way):
 
     replicas, sent = zip(*two.run(work), strict=True)
     assert_replicas_match(replicas, plain_version(10), 1e-5)
-    assert max(sent) < 10 * replicas[0].nbytes / 8
+    assert max(sent) < 10 * replicas[0].nbytes / 6
 
 
-@pytest.mark.parametrize("codec", ["topk k=1%", "randomk k=2%", "onebit", "chunked k=1%"])
+@n.cases(codec=["topk k=1%", "randomk k=2%", "onebit", "chunked k=1%"], quick=[("topk k=1%",)])
 def test_it_learns_better_than_from_the_gradients(two, codec):
     def work():
         losses = []
@@ -164,8 +169,11 @@ def test_accumulated_passes_are_weighted_as_for_gradients(two):
         assert_array_equal(weights, expected)
 
 
-@pytest.mark.parametrize("way", WAYS[:3])
-@pytest.mark.parametrize("params", [TOPK, "randomk k=20"])
+@n.cases(
+    way=WAYS[:3],
+    params=[TOPK, "randomk k=20"],
+    quick=[("hook alone", TOPK), ("optimizer", "randomk k=20")],
+)
 def test_it_resumes_with_the_same_bits(two, tmp_path, way, params):
     def first():
         n.train(*(both := made(way, params)), 3)
@@ -202,6 +210,62 @@ def test_weights_that_are_loaded_stay_even_after_a_forward_pass_without_a_step(t
         return n.weights(model)
 
     assert_replicas_match(two.run(work), n.weights(n.mlp()), 0)
+
+
+@pytest.mark.parametrize("when", ["between steps", "in the forward pass", "alone"])
+def test_what_the_script_writes_takes_effect_and_leaves_the_replicas_equal(two, when):
+    def work():
+        model, optimizer = made("optimizer", "onebit", n.mlp(bps.rank()))
+
+        def write(*_):
+            model[0].weight.data.clamp_(-0.05, 0.05)
+
+        if when == "in the forward pass":
+            model[0].register_forward_pre_hook(write)
+        is_writer = when == "between steps" or (when == "alone" and bps.rank())
+        n.train(model, optimizer, 40, after=write if is_writer else lambda: None)
+        n.train(model, optimizer, 1)
+        return n.weights(model), model[0].weight.abs().mean().item(), n.accuracy(model)
+
+    (first, size, accuracy), (second, *_) = two.run(work)
+    assert_array_equal(first, second)
+    assert size < 0.06  # and over 0.1 without the writes
+    assert accuracy > 0.6
+
+
+def test_a_frozen_layer_stays_as_it_is_and_a_run_that_unfroze_one_resumes(two):
+    def work():
+        model, optimizer = made("optimizer", "onebit", n.mlp().double())
+        model[0].register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+        for steps, is_frozen in (range(2), True), (range(2, 4), False), (range(4, 6), True):
+            model[0].requires_grad_(not is_frozen)
+            before = n.weights(model[0])
+            n.train(model, optimizer, steps)
+            assert np.array_equal(n.weights(model[0]), before) == is_frozen
+        model.requires_grad_(True)
+        again = made("optimizer", "onebit", copy.deepcopy(model))
+        again[1].load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        return n.train(*again, 3), n.train(model, optimizer, 3)
+
+    assert_replicas_match([*np.concatenate(found := two.run(work))], found[0][0], 0)
+
+
+@pytest.mark.parametrize("way", n.WAYS)
+def test_a_distributed_checkpoint_does_not_mix_the_workers_moments(two, tmp_path, way):
+    def work(loads):
+        model, optimizer = made(way)
+        n.train(model, optimizer, 0 if loads else 3)
+        optimizer.zero_grad()
+        state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+        (dcp.load if loads else dcp.save)(state, checkpoint_id=tmp_path)
+        if loads:
+            set_state_dict(
+                model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"]
+            )
+        return n.train(model, optimizer, range(3, 6))
+
+    expected = two.run(partial(work, False))[0]
+    assert_replicas_match(two.run(partial(work, True)), expected, 0)
 
 
 def test_small_updates_of_bfloat16_weights_add_up(two):

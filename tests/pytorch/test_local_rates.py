@@ -20,8 +20,9 @@ def test_it_equals_a_plain_version_and_the_script_sees_its_own_rate(two):
 
     def work():
         net, optimizer, scheduler = make(0.01)
+        optimizer.register_step_post_hook(lambda *_: scheduler.step())
         with bps.LocalSteps(net, optimizer, 3, "none", delay=0):
-            n.train(net, optimizer, 12, after=scheduler.step)
+            n.train(net, optimizer, 12)
             with pytest.raises(ZeroDivisionError):
                 optimizer.step(lambda: 1 / 0)
         return n.weights(net), optimizer.param_groups[0]["lr"]

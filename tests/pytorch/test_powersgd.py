@@ -110,6 +110,24 @@ def test_it_resumes_from_the_optimizers_state_dict_with_the_same_bits(two, way):
         assert_array_equal(resumed, expected)
 
 
+def test_one_workers_residual_without_the_others_is_dropped(two):
+    """Alone it is far larger than the workers' mean."""
+
+    def work():
+        found = []
+        for keeps_first in (True, False):
+            n.train(*(both := made("optimizer")), 20)
+            for name, state in bpscompress.default_job().registry.arrays().items():
+                if bps.rank() or not keeps_first:
+                    own = bpscompress.default_job().registry.arrays_of(name)
+                    own.clear()
+                    own["q"] = state["q"]
+            found.append(n.train(*both, 2))
+        return found
+
+    np.testing.assert_allclose(*two.run(work)[0], atol=1e-6)
+
+
 def test_a_matrix_of_that_rank_or_less_comes_through_whole_after_a_step_of_zeros(alone):
     weight = torch.nn.Parameter(torch.zeros(30, 40))
     optimizer = bps.DistributedOptimizer(torch.optim.SGD([weight], 1), compression_params="lowrank")
