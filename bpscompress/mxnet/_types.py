@@ -35,6 +35,7 @@ class NDArray(MXNetArray, Protocol):
 class GluonParameter(Protocol):
     dtype: DTypeLike
     grad_req: str
+    lr_mult: float
     name: str
     shape: tuple[int, ...]
 

@@ -1,5 +1,6 @@
 """When the gradients of a DistributedDataParallel model are exchanged: bucket by bucket."""
 
+import gc
 import weakref
 from itertools import compress
 
@@ -89,6 +90,8 @@ class Buckets:
             self._searches_left = _SEARCHES
         elif self._searches_left:
             _state_dicts.connect_optimizers_of(self.gradients)
+            if len(self.gradients.updates.optimizers) > 1:
+                gc.collect()  # so that all workers agree on which of those are still there
 
     @uncompiled
     def before_first_pass(self) -> None:

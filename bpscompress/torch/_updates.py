@@ -116,8 +116,7 @@ class Updates:
         if own := self._of(params_of(optimizer)) if self else []:
             for weights in own:
                 weights.view.get = weakref.ref(optimizer)
-            has_gradient = {weights: weights.tensor.grad is not None for weights in own}
-            used = set(self._averaging.begin_update({**has_gradient}))
+            used = set(self._averaging.begin_update({x: x.tensor.grad is not None for x in own}))
             self._stepping |= {weights.tensor: weights for weights in own if weights in used}
 
     def after_step(self, optimizer: Optimizer) -> None:

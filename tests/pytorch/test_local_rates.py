@@ -51,3 +51,15 @@ def test_the_outer_optimizer_converges_even_if_each_round_goes_all_the_way(every
         velocity = outer.momentum * velocity - error
         error += outer.lr * (outer.share * velocity - error)
     assert abs(error) < 1e-4
+
+
+def test_float64_weights_train_as_float32_ones_do(two):
+    def trained(dtype):
+        optimizer = torch.optim.AdamW((net := n.mlp().to(dtype)).parameters(), 0.01)
+        net.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
+        with bps.LocalSteps(net, optimizer):
+            return n.train(net, optimizer, 3)
+
+    np.testing.assert_allclose(
+        *two.run(lambda: [*map(trained, (torch.float64, torch.float32))])[0], atol=1e-5
+    )
