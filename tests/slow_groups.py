@@ -60,6 +60,17 @@ GROUPS = {
         "docs/adding-an-algorithm.md",
         "docs/local-steps.md",
     ],
+    "frameworks": [
+        *FRONT_END,
+        *PROCESSES,
+        "bpscompress/accelerate/",
+        "bpscompress/adapters/",
+        "bpscompress/lightning/",
+        "bpscompress/torch/",
+        "bpscompress/transformers/",
+        "tests/frameworks/",
+        "benchmarks/trainer.py",
+    ],
     "keras": [
         *FRONT_END,
         "bpscompress/keras/",

@@ -5,15 +5,21 @@ has no other, and Gloo would open ports that the secret does not guard."""
 # mypy: disable-error-code="call-arg, override"
 
 from .._errors import ConfigError
-from ..runtime.default import default_job
+from ..algorithms.replicas import digest
+from ..runtime.default import default_job, init
+from ..runtime.job import Job
+from ..settings import RankInfo
 from . import _compat, _functions
 from ._import import Tensor, dist
+from ._tensors import TorchTensor
 
 _NAME = "bpscompress"
+_WORTH_COMPARING = 1 << 20  # bytes. DDP broadcasts a pretrained model that all workers have
 
 
-def make_the_default() -> None:
-    rank_info = default_job().engine.rank_info
+def make_the_default(rank_info: RankInfo | None = None) -> None:
+    """With `rank_info` the job need not have been joined. The group's first call then joins it."""
+    rank_info = rank_info or default_job().engine.rank_info
     dist.Backend.register_backend(
         _NAME, lambda _, rank, size, __: _Group(rank, size), devices=["cpu", "cuda"]
     )
@@ -23,6 +29,8 @@ def make_the_default() -> None:
 
 
 class _Group(dist.ProcessGroup):
+    _has_joined = False
+
     def getBackendName(self) -> str:
         return _NAME
 
@@ -30,6 +38,7 @@ class _Group(dist.ProcessGroup):
         self, tensors: list[Tensor] | Tensor, options: object = dist.ReduceOp.SUM
     ) -> dist.Work:
         """DDP also calls the short form, with one tensor and at most the operation."""
+        self._join()
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         op = getattr(options, "reduceOp", options)
         for tensor in tensors:
@@ -45,13 +54,15 @@ class _Group(dist.ProcessGroup):
         return _compat.finished_work(tensors)
 
     def broadcast(self, tensors: list[Tensor], options: dist.BroadcastOptions) -> dist.Work:
-        for tensor in tensors:
+        job = self._join()
+        for tensor in (each for each in tensors if not _is_known_to_all(job, each)):
             _functions.broadcast_(tensor, options.rootRank, "torch.distributed/broadcast()")
         return _compat.finished_work(tensors)
 
     def allgather(
         self, outputs: list[list[Tensor]], tensors: list[Tensor], _: object = None
     ) -> dist.Work:
+        self._join()
         for output, tensor in zip(outputs, tensors, strict=True):
             gathered = _functions.allgather(tensor.detach()[None], "torch.distributed/all_gather()")
             for target, each in zip(output, gathered, strict=True):
@@ -59,13 +70,27 @@ class _Group(dist.ProcessGroup):
         return _compat.finished_work(outputs)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, _: object = None) -> dist.Work:
+        self._join()
         gathered = _functions.allgather(tensor.detach()[None], "torch.distributed/all_gather()")
         output.detach().copy_(gathered.reshape(output.shape))
         return _compat.finished_work([output])
 
     def barrier(self, opts: object = None) -> dist.Work:
-        default_job().barrier()
+        self._join().barrier()
         return _compat.finished_work([])
+
+    def _join(self) -> Job:
+        if not self._has_joined:
+            init()
+            self._has_joined = True
+        return default_job()
+
+
+def _is_known_to_all(job: Job, tensor: Tensor) -> bool:
+    if tensor.nbytes < _WORTH_COMPARING:
+        return False
+    own = digest([TorchTensor(name := "torch.distributed/known()", tensor).read()])
+    return len({*job.allgather_object(own, name)}) == 1
 
 
 _compat.add_older_names(_Group)

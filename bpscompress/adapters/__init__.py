@@ -1,0 +1,1 @@
+"""What the adapters for Transformers, Accelerate and Lightning have in common."""

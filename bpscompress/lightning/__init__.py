@@ -1,0 +1,5 @@
+"""Compression for Lightning's `Trainer`."""
+
+from ._strategy import CompressedStrategy
+
+__all__ = ["CompressedStrategy"]
