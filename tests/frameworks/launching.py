@@ -36,5 +36,5 @@ class Launched:
     def __getitem__(self, scenario):
         """Each rank's result."""
         files = [self.folder / f"{scenario}.{rank}" for rank in range(self.workers)]
-        assert all(file.exists() for file in files), self.output[-8000:]
+        assert all(file.exists() for file in files), self.output[-5000:]
         return [pickle.loads(file.read_bytes()) for file in files]

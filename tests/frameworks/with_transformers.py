@@ -109,15 +109,18 @@ def best_model(fit, folder):
 
 
 def own_disks(fit, folder):
-    """Each worker is a host of its own, and cannot see the other's folder."""
+    """Neither worker sees the other's folder. Trainer itself needs its own files on both."""
 
     def train(resumes):
         run = Run(folder / f"disk{rank()}", {"every": 3}, saves=True, seed=resumes, dropout=0.1)
-        trainer = trainer_for(run, Seen(), save_on_each_node=True)
-        trainer.args.distributed_state.local_process_index = 0
+        trainer = trainer_for(run, Seen())
         with mock.patch("bpscompress.checkpoint.files.find_parts", return_value=None):
             trainer.train(resumes)
         shutil.rmtree(run.folder / "checkpoint-8")
+        if rank() == 0 and not resumes:
+            skip = shutil.ignore_patterns("bpscompress.*")
+            shutil.copytree(run.folder, folder / "disk1", ignore=skip, dirs_exist_ok=True)
+        trainer.accelerator.wait_for_everyone()
         return flat(trainer.model), len([*run.folder.glob("*/bpscompress.*")])
 
     return train(False), train(True)
