@@ -26,10 +26,10 @@ class UpdateRule(NamedTuple):
     is_adaptive: bool = False  # its steps have a size of their own, as Adam's do
 
     @classmethod
-    def of_class(cls, kind: type) -> "UpdateRule":
-        """For any optimizer but plain SGD. Only its name, or a base class's, tells its family."""
+    def of_class(cls, kind: type, momentum: float | None = None) -> "UpdateRule":
+        """Only an optimizer's name, or a base class's, tells its family."""
         is_adaptive = any(_ADAPTIVE.search(base.__name__) for base in kind.__mro__)
-        return cls(kind.__name__, is_adaptive=is_adaptive)
+        return cls(kind.__name__, momentum, is_adaptive=is_adaptive)
 
     @property
     def is_sgd(self) -> bool:

@@ -12,7 +12,7 @@ from ._types import Index, NDArray, Optimizer
 def update_rule(optimizer: Optimizer) -> UpdateRule:
     is_sgd = any(_compat.updates_as(optimizer, x) for x in (mx.optimizer.SGD, mx.optimizer.NAG))
     momentum = float(getattr(optimizer, "momentum", 0)) if is_sgd else None
-    return UpdateRule.of_class(type(optimizer))._replace(momentum=momentum)
+    return UpdateRule.of_class(type(optimizer), momentum)
 
 
 def next_lrs(optimizer: Optimizer, indices: Sequence[Index]) -> list[float]:

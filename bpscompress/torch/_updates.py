@@ -32,6 +32,19 @@ def own_rounds(job: Job) -> int:
     return count if resumes == job.engine.resumes else 0
 
 
+class _Weights(TorchParameter):
+    def __init__(self, parameter: TorchParameter, view: OptimizerView, spec: Spec) -> None:
+        super().__init__(parameter.name, parameter.tensor, view)
+        self._spec, self.view = spec, view
+
+    def weights(self) -> TorchTensor:
+        """Autograd is not to notice, since a graph may have saved the weights already."""
+        return TorchTensor(self.name, self.tensor.data)
+
+    def compression(self) -> Spec:
+        return self._spec
+
+
 class Updates:
     """Those of one model. `is_ours` tells whether a parameter's exchange is still up to it."""
 
@@ -150,7 +163,7 @@ class Updates:
                     "its updates; add exchange=updates to this one's settings"
                 )
 
-    def _of(self, params: Iterable[Tensor]) -> list["_Weights"]:
+    def _of(self, params: Iterable[Tensor]) -> list[_Weights]:
         return [self._own[param] for param in params if param in self]
 
     def _take_over(self, optimizer: Optimizer, specs: Mapping[TorchParameter, Spec]) -> None:
@@ -185,19 +198,6 @@ class Updates:
         self._averaging.look_ahead(self._of(trained))
         self._unseen = 0
         return True
-
-
-class _Weights(TorchParameter):
-    def __init__(self, parameter: TorchParameter, view: OptimizerView, spec: Spec) -> None:
-        super().__init__(parameter.name, parameter.tensor, view)
-        self._spec, self.view = spec, view
-
-    def weights(self) -> TorchTensor:
-        """Autograd is not to notice, since a graph may have saved the weights already."""
-        return TorchTensor(self.name, self.tensor.data)
-
-    def compression(self) -> Spec:
-        return self._spec
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -152,7 +152,8 @@ def test_one_line_of_the_log_describes_all_of_a_distributed_optimizers_tensors(m
     net, lines = m.mlp(), []
     monkeypatch.setattr(log, "info", lambda text, *values: lines.append(text % values))
     net[1].weight.byteps_compressor_type = "ternary"
-    wrapped = bps.DistributedOptimizer(mx.optimizer.Adam(), compression_params="onebit")
+    params = "onebit exchange=gradients"
+    wrapped = bps.DistributedOptimizer(mx.optimizer.Adam(), compression_params=params)
     m.train(net, mx.gluon.Trainer(net.collect_params(), wrapped), 2)
     assert [("onebit" in line, "ternary" in line) for line in lines] == [(True, True)]
 

@@ -115,7 +115,9 @@ def test_rank_0s_states_give_every_worker_its_momentum(pair, tmp_path, kind, loa
 
 def test_a_plain_trainer_loads_the_file_and_a_plain_file_loads_here(alone, jobs):
     net, path = m.mlp(), str(jobs.cwd / "states")
-    trainer = bps.DistributedTrainer(net.collect_params(), "adam", None, 0, "topk k=1%")
+    trainer = bps.DistributedTrainer(
+        net.collect_params(), "adam", None, 0, "topk exchange=gradients"
+    )
     m.train(net, trainer, 3)
     trainer.save_states(path)
     script = """
