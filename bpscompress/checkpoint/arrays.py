@@ -13,6 +13,8 @@ from ..transport.link import Bytes
 Arrays = dict[str, dict[str, Array]]  # by a name in the job, and then by key
 
 OWN = "own_"  # begins the key of an array that belongs to one worker alone
+# Another worker takes these all the same, since its optimizer may have loaded a mix of several.
+OWN_MOMENTS = f"{OWN}optimizer."
 
 
 def check(arrays: Arrays) -> None:

@@ -16,7 +16,7 @@ from ..exchange.members import prefix_of
 from ..exchange.records import RecordLayout, StateLayout
 from ..transport.link import Bytes
 from . import arrays
-from .arrays import OWN, Arrays
+from .arrays import OWN, OWN_MOMENTS, Arrays
 from .manifest import Manifest
 
 VERSION = 1
@@ -130,7 +130,10 @@ def _adopt(engine: Engine, name: str, found: _Tensor, saved: _Saved) -> None:
 
 
 def _without_residuals(own: Arrays) -> Arrays:
-    return {name: {k: x for k, x in own[name].items() if not k.startswith(OWN)} for name in own}
+    def is_shared(key: str) -> bool:
+        return not key.startswith(OWN) or key.startswith(OWN_MOMENTS)
+
+    return {name: {key: x for key, x in own[name].items() if is_shared(key)} for name in own}
 
 
 def _own_layouts(tensor: StateLayout, rank: int | None) -> list[RecordLayout]:

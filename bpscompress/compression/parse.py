@@ -18,6 +18,7 @@ _EF = Switch("ef", "vanilla", recommended=True)
 _MOMENTUM = Switch("momentum", "nesterov")
 _MU = Real("mu", "a number from 0 up to, but not including, 1", lambda mu: 0 <= mu < 1)
 _SEED = Whole("seed", "a whole number")
+_MIN_BYTES = Whole("min_bytes", "a whole number of bytes, from 0", range(2**63))
 _VALUES = Choice(
     "values",
     ("float32", "float16", "bfloat16"),
@@ -46,7 +47,7 @@ ATTRIBUTES |= {
     for key in _CODEC_KEYS
     if key.name not in ATTRIBUTES.values()
 }
-_KEYS = (*dict.fromkeys(ATTRIBUTES.values()), "fp16", "exchange")
+_KEYS = (*dict.fromkeys(ATTRIBUTES.values()), "fp16", "exchange", "min_bytes")
 _ALIASES: dict[str, dict[str, object]] = {
     alias: {"compressor": name, **implied}
     for name, info in BUILT_IN.items()
@@ -153,6 +154,8 @@ def _spec_of(given: Mapping[str, object]) -> Spec:
         spec = replace(spec, values=_VALUES.convert(given["values"]))
     if info.random and "seed" in given:
         spec = replace(spec, seed=_SEED.convert(given["seed"]))
+    if compressor != "none" and "min_bytes" in given:
+        spec = replace(spec, min_bytes=_MIN_BYTES.convert(given["min_bytes"]))
     if spec.needs_feedback if _is_default("ef", given.get("ef")) else _EF.read(given):
         spec = replace(spec, ef=spec.lossy)
     if _MOMENTUM.read(given):
@@ -236,5 +239,5 @@ def _suggest_key(key: str) -> str:
     if key.startswith("byteps"):
         return suggest(key, ATTRIBUTES)
     spelt_out = {"errorfeedback": "ef", "feedback": "ef", "type": "compressor"}
-    spelt_out["matrixapproximationrank"] = "rank"
+    spelt_out |= {"matrixapproximationrank": "rank", "threshold": "min_bytes"}
     return suggest(spelt_out.get(plain_spelling(key), key), _KEYS)

@@ -31,6 +31,7 @@ class Spec:
             server then has a residual, and no tensor is too small for the codec.
         mu: The coefficient of Nesterov momentum in front of the codec, or None without it.
         seed: The seed of a codec that draws random numbers.
+        min_bytes: The size below which a tensor skips the codec, or None for the job's.
         opted_out: The keys in `lacks` that the user turned off on purpose.
         exchange: What an optimizer compresses: "gradients", "updates", "auto" for whichever suits
             it, or "byteps" for gradients that the user has not opted for.
@@ -43,6 +44,7 @@ class Spec:
     mu: float | None = None
     seed: int = 0
     server_only: bool = False
+    min_bytes: int | None = None
     opted_out: frozenset[str] = field(default=frozenset(), compare=False)
     exchange: str = field(default="byteps", compare=False)
 
@@ -64,7 +66,8 @@ class Spec:
 
     def as_settings(self) -> str:
         """A settings string that gives exactly this spec."""
-        return str(replace(self, opted_out=self.lacks))
+        text = str(replace(self, opted_out=self.lacks))
+        return text if self.min_bytes is None else f"{text} min_bytes={self.min_bytes}"
 
     @property
     def info(self) -> CodecInfo:
@@ -114,13 +117,17 @@ class Spec:
         """How many of a partition's `n` elements a sparse codec sends. It is 0 for the others."""
         return self.kernel_parameters(n).get("k", 0)
 
+    def threshold(self, usual: int) -> int:
+        return usual if self.min_bytes is None else self.min_bytes
+
     def applied_to(self, dtype: DType, size: int, min_bytes: int = 0) -> "Spec":
-        """What is left of this spec for the kernels of one tensor."""
+        """What is left of this spec for the kernels of one tensor. `min_bytes` is the job's."""
         if not is_float(dtype) or not self.info.has_kernel:
             return PLAIN
         if self.compressor != "none":
-            is_small = size * dtype.itemsize < min_bytes and not self.server_only
-            return Spec(mu=self.mu) if is_small else self
+            if size * dtype.itemsize < self.threshold(min_bytes) and not self.server_only:
+                return Spec(mu=self.mu)
+            return self if self.min_bytes is None else replace(self, min_bytes=None)
         if self.values == dtype.name:
             return Spec(mu=self.mu)
         return self
@@ -128,7 +135,8 @@ class Spec:
     def factorizes(self, dtype: DType, shape: tuple[int, ...], min_bytes: int) -> bool:
         """Whether PowerSGD sends such a tensor as two factors. It sends any other as it is."""
         size, rank = math.prod(shape), dict(self.own).get("rank")
-        if not isinstance(rank, int) or not is_float(dtype) or size * dtype.itemsize < min_bytes:
+        is_small = size * dtype.itemsize < self.threshold(min_bytes)
+        if not isinstance(rank, int) or not is_float(dtype) or is_small:
             return False
         return len(shape) > 1 and rank * (shape[0] + math.prod(shape[1:])) < size
 

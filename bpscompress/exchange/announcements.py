@@ -37,17 +37,20 @@ class Announcer:
                 self._describe(tensors, settings.min_compress_bytes),
             )
 
-    def _describe(self, tensors: Mapping[str, TensorMetadata | None], threshold: int) -> str:
+    def _describe(self, tensors: Mapping[str, TensorMetadata | None], usual: int) -> str:
         groups: dict[Spec, list[str]] = {}
-        exempt, sizes_unknown = 0, False
+        exempt, sizes_unknown, threshold = 0, False, usual
         for name, metadata in tensors.items():
             spec = self._catalog.foreseen(name, metadata)
-            sizes_unknown |= metadata is None and spec.compressor != "none" and threshold > 0
+            if (declared := self._catalog.spec(name)).compressor != "none":
+                threshold = declared.threshold(usual)
+                sizes_unknown |= metadata is None and threshold > 0
             if spec.lossy:
                 groups.setdefault(spec, []).append(name)
             else:
                 exempt += 1
-        small = f"under {threshold:,} bytes (BYTEPS_MIN_COMPRESS_BYTES)"
+        source = "BYTEPS_MIN_COMPRESS_BYTES" if threshold == usual else "min_bytes"
+        small = f"under {threshold:,} bytes ({source})"
         if not groups:
             asked = any(self._catalog.spec(name).compressor != "none" for name in tensors)
             return "nothing is compressed" + (f": every float tensor is {small}" if asked else "")

@@ -1,7 +1,7 @@
 """What a worker knows about each name: its declared spec, and its partitions with their state."""
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from .._log import listed, log
 from ..compression.partition import Layout, Partition, choose_kernels
 from ..compression.spec import PLAIN, Spec, warn
 from ..compression.state import State, TentativeRound
+from ..compression.threshold import lowered_threshold
 from ..settings import Settings
 from ..transport.link import Bytes
 from . import records
@@ -62,6 +63,11 @@ class Catalog:
             return spec
         return spec.applied_to(metadata[0], math.prod(metadata[1]), threshold)
 
+    def threshold_for(self, sizes: Sequence[int]) -> int | None:
+        """The `min_bytes` for a model whose tensors have so many bytes, if not the job's."""
+        usual, is_chosen = self._settings.min_compress_bytes, self._settings.chose_threshold
+        return None if is_chosen else lowered_threshold(sizes, usual)
+
     def declare(self, name: str, spec: Spec, revise: bool, size: int | None) -> None:
         """With `revise`, a name that has not been exchanged yet may get another spec."""
         known = self.spec(name)
@@ -94,7 +100,7 @@ class Catalog:
             dtype.name,
             shape,
             self._settings.partition_bytes,
-            self._settings.min_compress_bytes,
+            self.spec(name).threshold(self._settings.min_compress_bytes),
             str(self.spec(name)),
             average,
         )

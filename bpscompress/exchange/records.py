@@ -60,7 +60,8 @@ class StateLayout:
         saved = self.layout
         if saved.size != layout.size:
             return f"{saved.name!r} was saved with {saved.size:,} elements, and has {layout.size:,}"
-        if saved.spec != layout.spec:
+        # A tensor that skipped the codec has only a momentum, which suits any codec.
+        if saved.spec not in (layout.spec, Spec(mu=layout.spec.mu)):
             then, now = saved.spec.as_settings(), layout.spec.as_settings()
             words = [word for word in then.split() if word not in now.split()]
             advice = f". To go on as before, add '{' '.join(words)}' to its settings"

@@ -30,7 +30,7 @@ _LABELS = {
     "spec": "the compression",
     "root": "root_rank",
     "partition_bytes": "BYTEPS_PARTITION_BYTES",
-    "min_compress_bytes": "BYTEPS_MIN_COMPRESS_BYTES",
+    "min_compress_bytes": "min_bytes or BYTEPS_MIN_COMPRESS_BYTES",
 }
 
 

@@ -10,7 +10,7 @@ from .. import _api
 from .._errors import ConfigError
 from .._log import listed
 from ..runtime import default
-from ..runtime.job import Job
+from ..runtime.group import Group
 from ..settings import RankInfo
 
 # Calls without a name take turns with this many names, so that they leave nothing behind.
@@ -103,10 +103,10 @@ def name_of_gradient(name: str | None) -> str | None:
     return name and f"{name}/gradient"
 
 
-def check_same_names(job: Job, everyones: Sequence[Set[str]]) -> None:
-    for rank, names in enumerate(everyones):
-        if odd := sorted(names ^ everyones[job.rank]):
-            job.engine.fail(
+def check_same_names(group: Group, everyones: Sequence[Set[str]]) -> None:
+    for rank, names in zip(group.ranks, everyones, strict=True):
+        if odd := sorted(names ^ everyones[group.rank]):
+            group.engine.fail(
                 f"and worker {rank} disagree on what to broadcast: only one of them has "
                 + listed(odd, 4)
             )

@@ -19,6 +19,7 @@ from ..checkpoint.registry import KEY
 from ..compression.dtypes import is_float
 from ..compression.parse import Params, layered, parse_spec, read_keys, wants_momentum
 from ..compression.partition import Array
+from ..runtime.group import Group
 from ..runtime.job import Job
 
 
@@ -47,12 +48,15 @@ class LocalRun:
     """Each optimizer's weights are exchanged after its own steps. So one optimizer's exchange never
     changes weights between another's forward and backward pass."""
 
-    def __init__(self, job: Job, recipe: Recipe, slows_steps: bool = True) -> None:
+    def __init__(
+        self, job: Job, recipe: Recipe, slows_steps: bool = True, group: Group | None = None
+    ) -> None:
         """A front end that `slows_steps` multiplies the learning rate by `inner_rate`."""
-        self._slows_steps = slows_steps
+        self._slows_steps, self.group = slows_steps, group or job
         self.job, self._recipe, self._resumes = job, recipe, job.engine.resumes
         self._labels = labels = _labels.setdefault(job, _Labels())
         self._label = next(x for x in (f"local({i})" for i in count()) if x not in labels.in_use)
+        self._full_label = self.group.full_name(self._label)
         if (resumes := labels.abandoned.pop(self._label, None)) is not None:
             if resumes == job.engine.resumes:  # the workers may have stopped at different steps
                 job.engine.withdraw_unmatched("new local steps")
@@ -103,13 +107,13 @@ class LocalRun:
             kind = rule.optimizer if rule else "an optimizer"
             facts[f"compression {index}"] = sorted({str(x.compression()) for x in parameters})
             facts[f"optimizer {index}"] = f"{kind} on {counted(len(parameters), 'tensor')}"
-        check_same(self.job, self._label, facts)
+        check_same(self.group, self._label, facts)
 
         # A mask that holds Inf has no change that could be averaged.
         flawed = [
             x.name for x in (*chain(*trained), *buffers) if not _is_finite(x.weights().read())
         ]
-        flawed = self.job.broadcast_object(flawed, 0, f"{self._label}/finite()")
+        flawed = self.group.broadcast_object(flawed, 0, f"{self._label}/finite()")
         for each in (x for x in chain(*trained) if x.name in flawed):
             raise ConfigError(f"{each.name} holds NaN or Inf, so it cannot be trained")
         floats = [x for x in buffers if is_float(x.weights().metadata[0]) and x.name not in flawed]
@@ -119,7 +123,7 @@ class LocalRun:
             label, own = f"{self._label}/{index}", () if index else floats
             self._algorithms.append(
                 made := LocalSteps(
-                    self.job, label, parameters, self._recipe, own, space, self._slows_steps
+                    self.group, label, parameters, self._recipe, own, space, self._slows_steps
                 )
             )
             made.step, made.on_fault = made.step or step, self._drop_own_changes
@@ -182,27 +186,29 @@ class LocalRun:
             each.after_write()
 
     def save(self) -> Array | None:
-        return None if self._has_finished else self.job.registry.state_dict(self._label).get(KEY)
+        return (
+            None if self._has_finished else self.job.registry.state_dict(self._full_label).get(KEY)
+        )
 
     def load(self, saved: Array | None, step: int) -> None:
-        self.job.registry.load_state_dict({} if saved is None else {KEY: saved}, self._label)
+        self.job.registry.load_state_dict({} if saved is None else {KEY: saved}, self._full_label)
         for each in self._algorithms:
             each.step = each.step or step
 
     def _release(self, keeps_loaded: bool) -> None:
         """Clears the label's state, here and on the servers."""
         registry = self.job.registry
-        for label in [x for x in registry.holders if x.startswith(f"{self._label}/")]:
+        for label in [x for x in registry.holders if x.startswith(f"{self._full_label}/")]:
             del registry.holders[label]
-        if not (keeps_loaded and registry.arrays_under(self._label)):
-            registry.load_state_dict({}, self._label)
+        if not (keeps_loaded and registry.arrays_under(self._full_label)):
+            registry.load_state_dict({}, self._full_label)
 
     def _name(self, index: int, parameters: Sequence[Parameter]) -> None:
         for each in parameters:
             each.name = f"{self._label}/{index}/{each.name}"
 
     def _make_equal(self, parameters: Sequence[Parameter]) -> None:
-        make_equal(self.job, self._label, {each.name: each.weights() for each in parameters})
+        make_equal(self.group, self._label, {each.name: each.weights() for each in parameters})
 
     def _drop_own_changes(self) -> None:
         for each in self._algorithms:
@@ -212,7 +218,7 @@ class LocalRun:
         parameters = [parameter for each in self._algorithms for parameter in each.parameters]
         codecs = dict.fromkeys(str(x.compression()).replace(" ef=vanilla", "") for x in parameters)
         return (
-            f"{counted(self.job.size, 'worker')} with local steps: "
+            f"{counted(self.group.size, 'worker')} with local steps: "
             f"every={self._recipe.every or 1}, {' and '.join(codecs)} "
             f"on {counted(len(parameters), 'tensor')}"
         )

@@ -3,7 +3,7 @@
 import enum
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..compression.parse import (
     with_safe_defaults,
 )
 from ..compression.spec import Spec
+from ..exchange.engine import Engine
 
 
 class Op(enum.Enum):
@@ -90,6 +91,12 @@ def general_keys(params: Params, compression: object = None) -> dict[str, Any]:
             "codecs are chosen by compression_params"
         )
     return keys
+
+
+def with_threshold(keys: dict[str, Any], engine: Engine, sizes: Sequence[int]) -> dict[str, Any]:
+    """The keys for a model whose trained tensors have so many bytes."""
+    threshold = engine.catalog.threshold_for(sizes)
+    return keys if threshold is None else {"min_bytes": threshold} | keys
 
 
 def spec_for(

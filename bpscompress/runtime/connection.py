@@ -3,11 +3,13 @@
 import importlib.util
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from weakref import WeakValueDictionary
 
 from .._errors import ConfigError, JobError
 from .._log import start_logging
 from ..compression.partition import choose_kernels
+from ..exchange.members import members_of
 from ..exchange.server import Server
 from ..exchange.timeline import prepare_folder
 from ..settings import Cluster, Settings, status, with_secret
@@ -90,7 +92,8 @@ class Connection:
         from ..transport.gloo import Gloo
 
         gloo = Gloo(self.settings)
-        cycles, self.settings = AllToAll(gloo), replace(self.settings, rank_info=gloo.rank_info)
+        self.settings = replace(self.settings, rank_info=gloo.rank_info)
+        cycles = AllToAll(gloo, partial(members_of, workers=gloo.size))
         self._serve(cycles.server)
         return cycles.worker
 

@@ -68,6 +68,7 @@ class Settings(Launch):
     compute: Compute
     partition_bytes: int
     min_compress_bytes: int
+    chose_threshold: bool  # the user has, so no front end lowers it
     timeout: float
     peer_timeout: float
     log_level: int
@@ -137,6 +138,7 @@ def read_settings(
             variables.integer("BYTEPS_PARTITION_BYTES", PARTITION_BYTES, 1), _limits.PARTITION_BYTES
         ),
         min_compress_bytes=variables.integer("BYTEPS_MIN_COMPRESS_BYTES", 65536, 0),
+        chose_threshold=variables.text("BYTEPS_MIN_COMPRESS_BYTES") is not None,
         timeout=variables.seconds("BPSCOMPRESS_TIMEOUT", 1800),
         peer_timeout=variables.seconds("BPSCOMPRESS_PEER_TIMEOUT", 30),
         log_level=_LOG_LEVELS[variables.choice("BYTEPS_LOG_LEVEL", tuple(_LOG_LEVELS)) or "info"],

@@ -11,6 +11,7 @@ from ..frontend.options import general_keys
 from ..runtime.default import default_job
 from ..runtime.group import Group
 from . import _compat, _sgd, _state_dicts
+from ._groups import check_shards
 from ._import import Optimizer, Tensor, torch, uncompiled
 from ._owners import any_exchanged
 from ._parameters import OptimizerView, check_optimizer, find_groups, name_in_job, params_of
@@ -70,7 +71,8 @@ class Attachment(Generic[Kind]):
         optimizer: Optimizer,
         settings: Params,
     ) -> None:
-        job, self._view = default_job(), OptimizerView(weakref.ref(optimizer), settings)
+        check_shards(job := default_job(), named)
+        self._view = OptimizerView(weakref.ref(optimizer), settings)
         reservation, self._parameters = name_in_job(job, named, self._view)
         self.algorithm = make_algorithm(job, reservation.names, [*self._parameters.values()])
         self._hidden: dict[Tensor, Tensor] = {}

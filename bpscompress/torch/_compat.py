@@ -75,9 +75,11 @@ def write_count(tensor: Tensor) -> int:
         raise _gone("Tensor._version") from None
 
 
-def is_flat_fsdp_parameter(tensor: Tensor) -> bool:
-    """FSDP marks these only privately. Without the marks they would not be refused."""
-    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+def foreign_sharding(tensor: Tensor) -> str | None:
+    """These libraries mark a parameter only privately. Without the marks it is not refused."""
+    if hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param"):
+        return "FSDP1 (FullyShardedDataParallel)"
+    return "DeepSpeed" if hasattr(tensor, "ds_id") or hasattr(tensor, "_hp_mapping") else None
 
 
 def module_that_was_compiled(model: torch.nn.Module) -> torch.nn.Module | None:

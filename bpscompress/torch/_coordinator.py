@@ -1,11 +1,11 @@
-"""Several optimizers in one job. A backward pass may reach other ones on each worker, and in
+"""Several optimizers in one group. A backward pass may reach other ones on each worker, and in
 another order, so the workers agree on which exchange before any of them waits."""
 
 from typing import TYPE_CHECKING, Literal
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ..algorithms.base import anywhere
-from ..runtime.job import Job
+from ..runtime.group import Group
 from ._backward import PassEnd
 
 if TYPE_CHECKING:
@@ -24,29 +24,29 @@ class Coordinator:
         self._optimizers[number] = optimizer
         self._numbers.add(number)
 
-    def in_pass(self, job: Job) -> None:
+    def in_pass(self, group: Group) -> None:
         """From inside a backward pass."""
-        self._pass_end.call_then(lambda: self._pass_ended(job))
+        self._pass_end.call_then(lambda: self._pass_ended(group))
 
-    def exchange(self, job: Job, due: list["Passes"], caller: Caller) -> None:
+    def exchange(self, group: Group, due: list["Passes"], caller: Caller) -> None:
         """Exchanges these, and any that are due on another worker."""
         if len(numbers := sorted(self._numbers)) > 1:
             optimizers = [self._optimizers.get(number) for number in numbers]
-            (wanted,) = anywhere(job, "optimizers", (each in due for each in optimizers))
+            (wanted,) = anywhere(group, "optimizers", (each in due for each in optimizers))
             chosen = [each for each, is_due in zip(optimizers, wanted, strict=True) if is_due]
             if None in chosen:
-                job.engine.fail("has dropped an optimizer that another worker still trains with")
+                group.engine.fail("has dropped an optimizer that another worker still trains with")
             due = [*filter(None, chosen)]
         for optimizer in due:
             optimizer.exchange(caller)
 
-    def _pass_ended(self, job: Job) -> None:
+    def _pass_ended(self, group: Group) -> None:
         if due := [each for each in list(self._optimizers.values()) if each.end_pass()]:
-            self.exchange(job, due, "backward")
+            self.exchange(group, due, "backward")
 
 
-_by_job: WeakKeyDictionary[Job, Coordinator] = WeakKeyDictionary()
+_by_group: WeakKeyDictionary[Group, Coordinator] = WeakKeyDictionary()
 
 
-def coordinator_of(job: Job) -> Coordinator:
-    return _by_job.setdefault(job, Coordinator())
+def coordinator_of(group: Group) -> Coordinator:
+    return _by_group.setdefault(group, Coordinator())

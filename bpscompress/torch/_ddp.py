@@ -7,7 +7,7 @@ from .._errors import ConfigError
 from ..compression.parse import Params
 from ..frontend.accumulation import Accumulation
 from ..frontend.options import general_keys
-from ..runtime.default import default_job, init, is_initialized
+from ..runtime.default import init, is_initialized
 from ..settings import read_role
 from . import _backward, _compat, _sgd, _state_dicts, _step_hooks
 from ._buckets import Buckets, named_in
@@ -28,7 +28,8 @@ class HookState:
     """The state that `compression_hook` is registered with. It joins the job if need be.
 
     Args:
-        model: The `DistributedDataParallel` model, which may be compiled.
+        model: The `DistributedDataParallel` model, which may be compiled. The hook averages over
+            its process group.
         compression_params: The settings, such as "int4" or "topk k=1%".
         optimizer: The plain optimizer. It is needed to follow SGD's learning rate, and for
             `momentum=nesterov`.
@@ -59,11 +60,13 @@ class HookState:
         named = named_in(ddp)
         if any_exchanged((param for _, param in named), by_hooks_too=False):
             raise ConfigError(f"this model has a DistributedOptimizer already. {REMEDY}")
-        gradients = Gradients(named, keys, lambda: optimizer, grad_scaler, Accumulation())
+        gradients = Gradients(
+            named, keys, lambda: optimizer, grad_scaler, Accumulation(), ddp.process_group
+        )
         for _, param in named:
             set_owner(param, gradients)
         self._buckets = Buckets(ddp, gradients)
-        self._names = {name: gradients.parameters[param].name for name, param in named}
+        self._names = {name: gradients.name_of(param) for name, param in named}
         self._params = dict(named)
         self._hidden: dict[Tensor, Tensor] = {}
         _step_hooks.watch(grad_scaler)
@@ -157,7 +160,8 @@ def _ddp_in(model: object) -> DDP:
             return ddp
     raise ConfigError(
         f"HookState needs the DistributedDataParallel model, not {type(model).__name__}"
-        + "; FSDP is not supported" * ("FSDP" in type(model).__name__.upper())
+        + ". With FSDP2, use DistributedOptimizer or LocalSteps"
+        * ("FSDP" in type(model).__name__.upper())
     )
 
 
@@ -165,11 +169,6 @@ def check_suits_the_hook(ddp: DDP) -> None:
     if getattr(ddp, "skip_all_reduce_unused_params", False):
         raise ConfigError(
             "turn skip_all_reduce_unused_params off; the hook skips unused parameters itself"
-        )
-    if (size := ddp.process_group.size()) != default_job().size:
-        raise ConfigError(
-            f"the model's process group has {size} ranks, and the job {default_job().size}; "
-            "the hook averages over all workers"
         )
 
 

@@ -311,11 +311,9 @@ def push_pull_inplace(
 
 
 def start_broadcast(tensor: Tensor, root_rank: int, name: str) -> Handle:
-    job = default_job()
-    return Handle(
-        InPlace(job.engine, name, tensor, partial(job.engine.broadcast, name, root=root_rank)),
-        _changed,
-    )
+    engine = default_job().engine
+    broadcast = partial(engine.broadcast, name, root=root_rank)
+    return Handle(InPlace(engine, name, tensor, broadcast), _changed)
 
 
 @uncompiled

@@ -11,13 +11,15 @@ from weakref import ref
 
 from .._errors import ConfigError
 from ..algorithms import GradientAveraging, MomentumUnavailable
-from ..compression.parse import Params
 from ..frontend.accumulation import Accumulation
+from ..frontend.options import with_threshold
 from ..runtime.default import default_job, is_initialized
+from ..settings import RankInfo
 from . import _scalers
+from ._groups import AnyGroup, check_shards, group_of
 from ._import import GradScaler, Optimizer, Tensor, torch
 from ._owners import active_owner_of
-from ._parameters import OptimizerView, TorchParameter, find_groups, name_in_job
+from ._parameters import OptimizerView, TorchParameter, find_groups, name_in_job, trained_bytes
 from ._pending import PendingResults
 from ._tensors import InPlace, StagedTensor, TorchTensor
 from ._updates import Updates
@@ -38,23 +40,27 @@ class Gradients:
     def __init__(
         self,
         named: Sequence[tuple[str, Tensor]],
-        settings: Params,
+        settings: dict[str, object],
         optimizer: Callable[[], Optimizer | None],
         grad_scaler: GradScaler | None,
         accumulation: Accumulation,
+        group: AnyGroup,
     ) -> None:
         if grad_scaler is not None and not hasattr(grad_scaler, "get_scale"):
             raise ConfigError(f"grad_scaler must be a GradScaler, not {type(grad_scaler).__name__}")
         self.job, self.accumulation = default_job(), accumulation
-        self._view = OptimizerView(optimizer, settings)
+        self.group = group_of(self.job, group)
+        check_shards(self.group, named)
+        sizes = trained_bytes(param for _, param in named)
+        self._view = OptimizerView(optimizer, with_threshold(settings, self.job.engine, sizes))
         self.taken_momenta = self._view.taken_momenta
         self._reservation, self.parameters = name_in_job(self.job, named, self._view)
         self.label: str = self._reservation.names
-        self.averaging = GradientAveraging(self.job, self.label)
+        self.averaging = GradientAveraging(self.group, self.label)
         self.pending = PendingResults(self.averaging)
         own = ref(self)
         self.updates = Updates(
-            self.job, self.label, self.parameters, lambda param: active_owner_of(param) is own()
+            self.group, self.label, self.parameters, lambda param: active_owner_of(param) is own()
         )
 
         self.passes: ref[Passes] | None = None  # if these are a `DistributedOptimizer`'s
@@ -73,6 +79,16 @@ class Gradients:
     @property
     def is_active(self) -> bool:
         return is_initialized() and default_job() is self.job
+
+    @property
+    def rank_info(self) -> RankInfo:
+        """Within the group."""
+        own = self.job.engine.rank_info
+        return own if self.group is self.job else RankInfo(self.group.rank, self.group.size)
+
+    def name_of(self, param: Tensor) -> str:
+        """In the job."""
+        return self.group.full_name(self.parameters[param].name)
 
     def add(self, name: str, param: Tensor) -> TorchParameter:
         self.parameters[param] = TorchParameter(f"{self.label}/{name}", param, self._view)
@@ -149,14 +165,14 @@ class Gradients:
             scaling = self.accumulation.scaling(weight, step.loss_scale)
             self.averaging.gradient_ready(parameter, lent, scaling, tentative=True)
         else:  # it stays this worker's own, in the units of the result
-            if (factor := weight * (1 if self.accumulation.average else self.job.size)) != 1:
+            if (factor := weight * (1 if self.accumulation.average else self.group.size)) != 1:
                 lent.real().mul_(factor)
             self.averaging.under_way[parameter] = lambda: None
         step.under_way[parameter] = lent.tensor
 
     def start_late_part(self, parameter: TorchParameter, part: Tensor, weight: float) -> InPlace:
         """For what a pass has added to a gradient after it was sent."""
-        name = f"{parameter.name}/late()"
+        name = self.group.full_name(f"{parameter.name}/late()")
         scaling = self.accumulation.scaling(weight, self.begin().loss_scale)
         sum_for = self.averaging.sum_for(name, scaling, tentative=True)
         return InPlace(self.job.engine, name, part, sum_for)
@@ -191,5 +207,6 @@ class Gradients:
         """Tells the engine what is known so far, so that it can check state that is loaded."""
         for parameter in self._unexchanged():
             if not self._reservation.passed_on and (spec := parameter.compression_so_far()):
-                size = parameter.tensor.numel() * (1 + parameter.tensor.is_complex())
-                self.job.engine.declare(parameter.name, spec, revise=True, size=size)
+                size = parameter.weights().real().numel()
+                name = self.group.full_name(parameter.name)
+                self.job.engine.declare(name, spec, revise=True, size=size)

@@ -13,13 +13,16 @@ from ..algorithms import Recipe
 from ..compression.parse import Params
 from ..frontend.local import LocalRun, settings_for_changes
 from ..runtime.default import default_job, init
+from ..runtime.group import Group
 from ..runtime.job import Job
 from . import _compat
+from ._groups import AnyGroup, check_shards, group_of
 from ._import import DDP, Optimizer, Tensor, torch, uncompiled
 from ._owners import any_exchanged
 from ._packing import KEY, Packed, pack, packed_in, unpack
 from ._parameters import OptimizerView, TorchParameter, check_optimizer, find_groups, params_of
 from ._rates import ScaledRates, has_rates
+from ._sharding import reshard
 from ._space import space_for
 from ._tensors import TorchTensor
 
@@ -55,6 +58,8 @@ class LocalSteps:
             round. By default it stays in the worker's weights.
         offload: Whether a model on a GPU keeps the two copies of its weights on the host, which is
             much slower. By default it does if they would take over a quarter of the GPU's memory.
+        group: The workers that train this model together, if not all: a process group, or a
+            dimension of a `DeviceMesh`. Under FSDP2 these are the ranks that hold the same shard.
 
     Example:
         >>> with bps.LocalSteps(model, optimizer) as sync:
@@ -78,6 +83,7 @@ class LocalSteps:
         mix: float | None = None,
         residual_decay: float | None = None,
         offload: bool | None = None,
+        group: AnyGroup = None,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise ConfigError(f"expected a torch.nn.Module, not {type(model).__name__}")
@@ -91,7 +97,7 @@ class LocalSteps:
         self._settings = settings_for_changes(compression_params)
         if offload not in (None, False, True):
             raise ConfigError(f"offload must be True, False or None, not {offload!r}")
-        self._offload = offload
+        self._offload, self._given_group = offload, group
         self._run: LocalRun | None = None
         self._hooks: ExitStack | None = None
         self._parameters: dict[Tensor, TorchParameter] = {}
@@ -113,6 +119,12 @@ class LocalSteps:
         """The seconds for which this worker's steps have waited for other workers or the link."""
         return self._run.waited if self._run else 0.0
 
+    @property
+    def _group(self) -> Group:
+        return (
+            self._run.group if self._hooks and self._run else group_of(_joined(), self._given_group)
+        )
+
     @uncompiled
     def __enter__(self) -> "LocalSteps":
         params = [param for each in self._optimizers for param in params_of(each)]
@@ -124,7 +136,7 @@ class LocalSteps:
                 "step, which LocalSteps would not stop. Use a plain optimizer, and no hook"
             )
         with ExitStack() as hooks:
-            for ddp in _ddp_models_of(params):
+            for ddp in _ddp_models_of(params, self._group):
                 hooks.enter_context(ddp.no_sync())
                 hooks.enter_context(ddp.register_forward_pre_hook(_keep_ddp_local))
             self._start()
@@ -140,6 +152,7 @@ class LocalSteps:
         assert self._run is not None
         hooks, self._hooks = self._hooks, None
         hooks.close()
+        reshard(self._model)
         # After an exception the others may never come. The state can still be saved.
         if error is None:
             self._run.finish()
@@ -158,8 +171,12 @@ class LocalSteps:
             ...     with sync.agreed():
             ...         torch.save(model.state_dict(), "model.pt")
         """
+        reshard(self._model)
         with self._run.agreed() if self._run else ExitStack():
-            yield
+            try:
+                yield
+            finally:
+                reshard(self._model)
 
     @uncompiled
     def state_dict(self) -> dict[str, int | Packed]:
@@ -169,9 +186,9 @@ class LocalSteps:
             >>> torch.save(sync.state_dict(), f"sync{bps.rank()}.pt")
         """
         if self._run is None:  # `torch.distributed.checkpoint` asks for the keys before it loads
-            rank = _joined().rank
-            return {"step": self.step, KEY: pack(unpack(self._to_load, rank), rank)}
-        return {"step": self.step, KEY: pack(self._run.save(), self._run.job.rank)}
+            place = _joined().rank, self._group
+            return {"step": self.step, KEY: pack(unpack(self._to_load, *place), *place)}
+        return {"step": self.step, KEY: pack(self._run.save(), self._run.job.rank, self._run.group)}
 
     @uncompiled
     def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
@@ -185,16 +202,16 @@ class LocalSteps:
             raise ConfigError("expected what LocalSteps.state_dict() returned")
         unpack(packed, None)
         if self._run and self._hooks:
-            self._run.load(unpack(packed, self._run.job.rank), step)
+            self._run.load(unpack(packed, self._run.job.rank, self._run.group), step)
         else:
             self._run, self._to_load, self._steps_before = None, packed, step
 
     def _start(self) -> None:
         model, job, step = _unwrapped(self._model), _joined(), self.step
-        run, self._parameters = (
-            LocalRun(job, self._recipe, all(map(has_rates, self._optimizers))),
-            {},
-        )
+        reshard(model)
+        check_shards(group := self._group, model.named_parameters())
+        run = LocalRun(job, self._recipe, all(map(has_rates, self._optimizers)), group)
+        self._parameters = {}
         self._names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
         self._views = [OptimizerView(weakref.ref(x), self._settings) for x in self._optimizers]
         trained = [self._new_parameters(index) for index in range(len(self._optimizers))]
@@ -204,7 +221,7 @@ class LocalSteps:
         frozen = (TorchParameter(x, p, view) for p, x in self._names.items())
         others = [each for each in frozen if each.tensor not in self._parameters]
         if self._to_load is not None:
-            run.load(unpack(self._to_load, job.rank), step)
+            run.load(unpack(self._to_load, job.rank, group), step)
         run.start(trained, buffers, others, step, space_for([*self._parameters], self._offload))
         self._run, self._to_load = run, None
 
@@ -280,11 +297,15 @@ def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return _unwrapped(model.module) if isinstance(model, DDP) else model
 
 
-def _ddp_models_of(params: list[Tensor]) -> list[DDP]:
+def _ddp_models_of(params: list[Tensor], group: Group) -> list[DDP]:
+    """Those that would exchange with other members. One within an island goes on as it is."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return []
     own = set(params)
     found = [x for x in _compat.instances_of(DDP) if not own.isdisjoint(x.parameters())]
+    if group.size < group.engine.size:
+        ranks = {x: torch.distributed.get_process_group_ranks(x.process_group) for x in found}
+        found = [each for each in found if len({*ranks[each]} & {*group.ranks}) > 1]
     if any(each.static_graph for each in found):
         raise ConfigError(
             "DDP with static_graph=True exchanges gradients even under no_sync(). LocalSteps needs "

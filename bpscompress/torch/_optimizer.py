@@ -16,6 +16,7 @@ from . import _compat, _optimizer_in_ddp, _sgd, _state_dicts, _step_hooks
 from ._compression import Compression
 from ._functions import allreduce
 from ._gradients import Gradients
+from ._groups import AnyGroup
 from ._import import GradScaler, Optimizer, Tensor, torch, uncompiled
 from ._packing import KEY
 from ._parameters import check_optimizer, params_of
@@ -37,6 +38,7 @@ def DistributedOptimizer(
     grad_scaler: GradScaler | None = None,
     average_aggregated_gradients: bool = False,
     global_batch_count_per_step: int | None = None,
+    group: AnyGroup = None,
 ) -> "WrappedOptimizer":
     """Returns an optimizer of the same class and state, whose gradients are averaged over all
     workers by the time that the last `backward()` of a step returns.
@@ -61,6 +63,8 @@ def DistributedOptimizer(
         average_aggregated_gradients: Also divides by the number of passes.
         global_batch_count_per_step: The number of passes that all workers make together in one
             step, in place of `backward_passes_per_step`.
+        group: The workers to average over, if not all: a process group, or a dimension of a
+            `DeviceMesh`. Under FSDP2 these are the ranks that hold the same shard.
 
     Example:
         >>> optimizer = bps.DistributedOptimizer(
@@ -85,7 +89,7 @@ def DistributedOptimizer(
     # A scheduler puts a `step` of its own on the instance, which would go around ours.
     Optimizer.__setstate__(wrapper, {k: v for k, v in vars(optimizer).items() if k != "step"})
     named = [(names.of(param), param) for param in params_of(optimizer)]
-    gradients = Gradients(named, keys, weakref.ref(wrapper), grad_scaler, accumulation)
+    gradients = Gradients(named, keys, weakref.ref(wrapper), grad_scaler, accumulation, group)
     wrapper._bps = _WrapperState(optimizer, names, gradients, Passes(gradients, sparse_as_dense))
     optimizer.register_load_state_dict_post_hook(functools.partial(_follow, weakref.ref(wrapper)))
     _step_hooks.watch(grad_scaler)
@@ -255,7 +259,7 @@ class WrappedOptimizer(_step_hooks.ExchangingOptimizer):
                 return loss
             # It decides by the loss, so all workers need the same one.
             gradients = self._bps.gradients
-            name = f"{gradients.label}/loss()"
+            name = gradients.group.full_name(f"{gradients.label}/loss()")
             return allreduce(torch.as_tensor(loss).detach(), gradients.accumulation.average, name)
 
         return evaluate

@@ -17,6 +17,7 @@ from ._ddp import (
     guard_copies,
     live_state_of,
 )
+from ._groups import group_of
 from ._import import DDP, RemovableHandle, torch, uncompiled
 from ._owners import passes_of
 from ._passes import Passes
@@ -66,13 +67,16 @@ def _hand_over(ddp: DDP, _: object) -> None:
 
 
 def _check(ddp: DDP, owners: set[Passes], others: list[str]) -> None:
-    state, accumulation = live_state_of(ddp), next(iter(owners)).gradients.accumulation
+    state, gradients = live_state_of(ddp), next(iter(owners)).gradients
+    accumulation = gradients.accumulation
     if state is not NO_HOOK and not isinstance(state, OptimizerHookState):
         why = "it has a communication hook already"
     elif len(owners) > 1:
         why = "its parameters belong to several of them"
     elif others:
         why = f"that optimizer lacks {listed(others, 3)}"
+    elif group_of(gradients.job, ddp.process_group) is not gradients.group:
+        why = "DDP's process group is not the optimizer's group"
     elif accumulation.average_passes or accumulation.global_batch or not accumulation.average:
         why = "DDP has no op=Sum, average_aggregated_gradients or global_batch_count_per_step"
     else:

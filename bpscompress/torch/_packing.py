@@ -8,9 +8,11 @@ before there is any state, and the tensor is inside a tuple, which is stored who
 from collections.abc import Mapping
 
 from .._errors import ConfigError, PayloadError
+from .._log import log
 from ..checkpoint import worker_state
 from ..compression.partition import Array
 from ..runtime.default import default_job
+from ..runtime.group import Group
 from ..runtime.job import Job
 from ._import import Tensor, torch
 
@@ -22,18 +24,28 @@ _ANY_RANK = "any_rank"
 Packed = dict[str, tuple[Tensor]]
 
 
-def pack(saved: Array | None, rank: int) -> Packed:
-    own = _in_tuple(saved)
-    return {f"rank_{rank}": own, _ANY_RANK: own}
+def pack(saved: Array | None, rank: int, group: Group | None = None) -> Packed:
+    own, part = _in_tuple(saved), _part(group)
+    return {f"{part}rank_{rank}": own, part + _ANY_RANK: own}
 
 
-def unpack(packed: object, rank: int | None) -> Array | None:
+def unpack(packed: object, rank: int | None, group: Group | None = None) -> Array | None:
+    """Without a `rank` it is the state of whichever worker saved it."""
     if packed is None:
         return None
+    part = _part(group)
     if isinstance(packed, tuple | list):  # stored without its keys, it still names its rank
-        packed = {_ANY_RANK: packed}
-    if isinstance(packed, Mapping) and _ANY_RANK in packed:
-        match packed.get(f"rank_{rank}", packed[_ANY_RANK]), packed[_ANY_RANK]:
+        packed = {part + _ANY_RANK: packed}
+    if isinstance(packed, Mapping) and (parts := _parts_in(packed)):
+        if rank is None:
+            part = parts[0]
+        elif part not in parts:
+            log.warning(
+                "the compression state was saved for other groups of workers, and is left out"
+            )
+            return None
+        for_all = packed[part + _ANY_RANK]
+        match packed.get(f"{part}rank_{rank}", for_all), for_all:
             case [Tensor(dtype=torch.uint8) as own], [Tensor(dtype=torch.uint8) as anyones]:
                 return next((each.cpu().numpy() for each in (own, anyones) if len(each)), None)
     raise PayloadError(f"the state dict's {KEY!r} is damaged: it must hold tensors of uint8")
@@ -42,11 +54,24 @@ def unpack(packed: object, rank: int | None) -> Array | None:
 def for_others(packed: object) -> Packed:
     """Without the residuals, which no other worker takes."""
     saved = unpack(packed, None)
-    return {_ANY_RANK: _in_tuple(None if saved is None else worker_state.for_others(saved))}
+    part = _parts_in(packed)[0] if isinstance(packed, Mapping) else ""
+    return {part + _ANY_RANK: _in_tuple(None if saved is None else worker_state.for_others(saved))}
 
 
 def is_empty(packed: Packed) -> bool:
-    return not len(packed[_ANY_RANK][0])
+    return not any(len(tensor) for (tensor,) in packed.values())
+
+
+def _part(group: Group | None) -> str:
+    """Each group has another part of the model. Its name outlasts a change in the number of
+    replicas, but not in the number of parts."""
+    if group is None or group.size == group.engine.size:
+        return ""
+    return f"part_{group.ranks[0]}_of_{group.engine.size // group.size}_"
+
+
+def _parts_in(packed: Mapping[object, object]) -> list[str]:
+    return [str(key).removesuffix(_ANY_RANK) for key in packed if str(key).endswith(_ANY_RANK)]
 
 
 def _in_tuple(saved: Array | None) -> tuple[Tensor]:

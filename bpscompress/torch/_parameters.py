@@ -1,6 +1,6 @@
 """A model's parameters as algorithms see them, each with its settings and its optimizer's rule."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..frontend.options import spec_for
 from ..runtime.job import Job
 from . import _compat, _sgd
 from ._import import Optimizer, Tensor, torch
+from ._sharding import local
 from ._tensors import TorchTensor, checked
 
 
@@ -23,6 +24,8 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def check_optimizer(optimizer: object) -> None:
+    if type(optimizer).__module__.startswith("deepspeed.runtime"):
+        raise ConfigError("DeepSpeed is not supported; shard the model with FSDP2, and pass group=")
     if not isinstance(optimizer, Optimizer):
         raise ConfigError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
 
@@ -30,6 +33,12 @@ def check_optimizer(optimizer: object) -> None:
 def check_shape(name: str, tensor: Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise ConfigError(f"{name} has no shape yet; run one forward pass first")
+
+
+def trained_bytes(params: Iterable[Tensor]) -> list[int]:
+    shaped = [param for param in params if not torch.nn.parameter.is_lazy(param)]
+    trained = [param for param in shaped if param.requires_grad] or shaped
+    return [each.numel() * each.element_size() for each in map(local, trained)]
 
 
 class OptimizerView:
@@ -43,7 +52,8 @@ class OptimizerView:
 class TorchParameter(Parameter):
     def __init__(self, name: str, tensor: Tensor, optimizer: OptimizerView) -> None:
         check_shape(name, tensor)
-        self.name, self.tensor, self._optimizer = name, checked(name, tensor), optimizer
+        self.tensor = checked(name, tensor, may_be_sharded=True)
+        self.name, self._optimizer = name, optimizer
         self.param_group: Mapping[str, Any] | None = None
         self.group_settings: Params = None  # these outlast the loading of a group that has none
         self.is_shared = False  # another optimizer steps with this gradient too
@@ -105,7 +115,7 @@ class TorchParameter(Parameter):
             )
             optimizer.state[self.tensor] = {
                 key: torch.empty_like(self.tensor)
-                if saved[key].shape == self.tensor.shape and x.ndim
+                if saved[key].shape == local(self.tensor).shape and x.ndim
                 else x.new_empty(saved[key].shape)
                 for key, x in like.items()
             }

@@ -14,7 +14,9 @@ from ._gradients import Gradients
 from ._import import Optimizer, RemovableHandle, Tensor, torch
 from ._owners import owner_of, passes_of, set_owner
 from ._parameters import TorchParameter
+from ._pending import is_zero
 from ._samples import fingerprint
+from ._sharding import is_sharded, local
 
 
 class Passes:
@@ -27,7 +29,7 @@ class Passes:
         self.handed_over: dict[Tensor, Optimizer | None] = {}
         self._lock = RLock()  # each device's gradients come on a thread of its own
         gradients.passes = weakref.ref(self)
-        self._coordinator = coordinator_of(gradients.job)
+        self._coordinator = coordinator_of(gradients.group)
         self._coordinator.add(int(gradients.label), self)
 
         self._count = 0
@@ -39,6 +41,7 @@ class Passes:
         # The write counts of one gradient after the last pass, and of all after the last step.
         self._after_pass: dict[Tensor, int] = {}
         self._after_step: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
+        self._shards: dict[Tensor, weakref.ref[Tensor]] = {}  # the gradients that FSDP last gave
         if any(older and not older._has_stepped for older in map(passes_of, gradients.parameters)):
             gc.collect()  # so that all workers agree on which of those are still there
         for parameter in gradients.parameters.values():
@@ -46,7 +49,7 @@ class Passes:
 
     @property
     def passes_per_step(self) -> int:
-        return self.gradients.accumulation.own_passes(self.gradients.job.engine.rank_info)
+        return self.gradients.accumulation.own_passes(self.gradients.rank_info)
 
     def watch(self, parameter: TorchParameter) -> None:
         param, own = parameter.tensor, self.gradients.optimizer
@@ -85,7 +88,7 @@ class Passes:
                 other._look_at_replaced()
         if due := [each for each, own in involved.items() if not each._has_result_for(self, own)]:
             self._coordinator.exchange(
-                self.gradients.job, [*due], "step" if stepping else "synchronize"
+                self.gradients.group, [*due], "step" if stepping else "synchronize"
             )
         for each in involved if stepping else ():
             if each._caught_up:
@@ -99,7 +102,7 @@ class Passes:
             each._used_by.add(self)
             for param in params:
                 if (gradient := param.grad) is not None:
-                    each._after_step[param] = weakref.ref(gradient), _compat.write_count(gradient)
+                    each._after_step[param] = weakref.ref(gradient), _write_count(gradient)
 
     def discard(self) -> None:
         """This optimizer's gradients are zeroed."""
@@ -117,7 +120,7 @@ class Passes:
     def _start_again(self) -> None:
         if self.gradients.current and self.gradients.current.under_way and self.gradients.is_active:
             # A pass broke off, and the other workers wait for the rest.
-            self._coordinator.exchange(self.gradients.job, [self], "synchronize")
+            self._coordinator.exchange(self.gradients.group, [self], "synchronize")
         self.gradients.current, self.gradients.exchanged = None, False
         self._count, self._caught_up = 0, False
         self._used_by.clear()
@@ -147,7 +150,7 @@ class Passes:
             p.grad for p in self.gradients.parameters if p in params and p.grad is not None
         )
         own, name = hash(tuple(map(fingerprint, gradients))), f"{self.gradients.label}/same()"
-        return len(set(self.gradients.job.allgather_object(own, name))) == 1
+        return len(set(self.gradients.group.allgather_object(own, name))) == 1
 
     def _check_same_gradients(self) -> None:
         self._caught_up = False
@@ -172,11 +175,11 @@ class Passes:
         """As by the model's `zero_grad`. A pass may also leave zeros, so they count only if
         something has written to a gradient since."""
         written = any(
-            param.grad is not None and _compat.write_count(param.grad) != count
+            param.grad is not None and _write_count(param.grad) != count
             for param, count in self._after_pass.items()
         )
         return all(
-            param.grad is None or (written and not param.grad.any())
+            param.grad is None or (written and is_zero(param.grad))
             for param in self.gradients.parameters
         )
 
@@ -184,6 +187,8 @@ class Passes:
         if not self.gradients.is_active or param.grad is None:
             return
         with self._lock:
+            if is_sharded(param):
+                self._note_new_shard(param)
             if param in self.gradients.pending:
                 shared = self.gradients.accumulation.global_batch
                 option = "global_batch_count_per_step" if shared else "backward_passes_per_step"
@@ -197,11 +202,23 @@ class Passes:
             self.gradients.exchanged = False
             self._used_by.clear()
             self.gradients.note_scaler()
-            self._coordinator.in_pass(self.gradients.job)
+            self._coordinator.in_pass(self.gradients.group)
             parameter = self.gradients.parameters[param]
             self._arrivals[parameter] += 1
             if self._count + 1 >= self.passes_per_step and self._is_whole(parameter):
                 self._start(parameter, self._count + 1)
+                if is_sharded(param):  # or FSDP might add to it while it is exchanged
+                    param.grad = None
+
+    def _note_new_shard(self, param: Tensor) -> None:
+        """FSDP runs no hook before it accumulates. But a new tensor shows that there was none."""
+        gradient, last = param.grad, self._shards.get(param)
+        assert gradient is not None
+        self._shards[param] = weakref.ref(gradient)
+        if last is None or last() is not gradient:
+            param.grad = None
+            self._arriving(param)
+            param.grad = gradient
 
     def _is_whole(self, parameter: TorchParameter) -> bool:
         """Under reentrant checkpointing a shared weight's gradient comes in parts. A part that
@@ -221,7 +238,7 @@ class Passes:
         for parameter, count in self._arrivals.items():
             self._most_arrivals[parameter] = max(count, self._most_arrivals.get(parameter, 0))
         param = next(iter(self._arrivals)).tensor
-        self._after_pass = {} if param.grad is None else {param: _compat.write_count(param.grad)}
+        self._after_pass = {} if param.grad is None else {param: _write_count(param.grad)}
         self._arrivals.clear()
         return self._count >= self.passes_per_step
 
@@ -235,17 +252,13 @@ class Passes:
         self.gradients.start(parameter, gradient, self._weight(passes))
 
     def _weight(self, passes: int) -> float:
-        return self.gradients.accumulation.weight(self.gradients.job.engine.rank_info, passes)
+        return self.gradients.accumulation.weight(self.gradients.rank_info, passes)
 
     def _is_fresh(self, parameter: TorchParameter) -> bool:
         gradient, applied = parameter.tensor.grad, self._after_step.get(parameter.tensor)
         if gradient is None or parameter.tensor in self.gradients.pending:
             return False
-        return (
-            not applied
-            or applied[1] != _compat.write_count(gradient)
-            or applied[0]() is not gradient
-        )
+        return not applied or applied[1] != _write_count(gradient) or applied[0]() is not gradient
 
     def exchange(self, caller: Caller) -> None:
         """Exchanges what has not left yet, and waits. A worker that lacks a gradient which another
@@ -258,7 +271,7 @@ class Passes:
             if parameter.tensor.grad is not sent and parameter.tensor.grad is not None
         }
         own_passes = max(self._count, self.passes_per_step if under_way else 0)
-        most_passes = self.gradients.accumulation.most_passes(self.gradients.job.engine.rank_info)
+        most_passes = self.gradients.accumulation.most_passes(self.gradients.rank_info)
         missing, (late_anywhere, reached, callers) = self.gradients.averaging.missing(
             [*parameters],
             (parameter in under_way or self._is_fresh(parameter) for parameter in parameters),
@@ -272,10 +285,20 @@ class Passes:
         for parameter in missing:
             self._start(parameter, passes)
         for each in compress(parameters, late_anywhere):
-            part = late[each].to_dense() if each in late else torch.zeros_like(each.tensor)
+            part = (
+                self.gradients.dense(late[each], True)
+                if each in late
+                else torch.zeros_like(each.tensor)
+            )
             late_parts[each] = self.gradients.start_late_part(each, part, self._weight(passes))
         done = self.gradients.finish()
         for parameter, result in done.under_way.items():
             parameter.tensor.grad = result
         for parameter, work in late_parts.items():
-            parameter.gradient().tensor.detach().add_(work.wait())
+            local(parameter.gradient().tensor).add_(local(work.wait()))
+
+
+def _write_count(gradient: Tensor) -> int:
+    """FSDP adds to a shard without its DTensor's knowing."""
+    own = _compat.write_count(local(gradient)) if is_sharded(gradient) else 0
+    return _compat.write_count(gradient) + own

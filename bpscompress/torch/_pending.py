@@ -15,6 +15,7 @@ from ..compression.spec import PLAIN
 from ._import import Tensor, torch
 from ._parameters import TorchParameter
 from ._samples import GradientCopies, ManualUpdates
+from ._sharding import is_sharded, local
 
 
 @dataclass(slots=True)
@@ -144,6 +145,7 @@ class PendingResults:
 
 def is_zero(tensor: Tensor) -> bool:
     """Reads little of a tensor that is not."""
+    tensor = local(tensor) if is_sharded(tensor) else tensor
     if tensor.layout != torch.strided:
         return not tensor.to_dense().any()
     if not tensor.is_contiguous():

@@ -10,9 +10,11 @@ from .._log import listed
 from ..frontend.interface import check_same_names
 from ..runtime.default import default_job
 from ._functions import start_broadcast
+from ._groups import AnyGroup, check_shards, group_of
 from ._import import Optimizer, Tensor, torch, uncompiled
 from ._packing import KEY, for_others
-from ._parameters import check_optimizer, check_shape
+from ._parameters import check_optimizer, check_shape, params_of
+from ._tensors import checked
 
 _TENSOR = "bpscompress: a tensor"  # stands for one, so that the rest needs no pickle
 _Description = tuple[str, str, tuple[tuple[int, ...], tuple[int, ...]]]
@@ -20,19 +22,20 @@ _Description = tuple[str, str, tuple[tuple[int, ...], tuple[int, ...]]]
 
 @uncompiled
 def broadcast_parameters(
-    params: Mapping[str, object] | Iterable[object], root_rank: int = 0
+    params: Mapping[str, object] | Iterable[object], root_rank: int = 0, *, group: AnyGroup = None
 ) -> None:
     """Gives every worker the root's values, in place.
 
     Args:
         params: A state dict, or pairs of a name and a tensor.
-        root_rank: The worker whose values count.
+        root_rank: The worker whose values count. It counts within the group.
+        group: The workers that take part, as for `DistributedOptimizer`.
 
     Example:
         >>> bps.broadcast_parameters(model.state_dict())
     """
-    job = default_job()
-    root = job.engine.checked_root("broadcast_parameters", root_rank)
+    members = group_of(job := default_job(), group)
+    root = job.engine.checked_root(members.full_name("broadcast_parameters"), root_rank)
     if not isinstance(params, Iterable) or isinstance(params, str | Tensor | torch.nn.Module):
         raise ConfigError(
             f"expected model.state_dict() or model.named_parameters(), not {type(params).__name__}"
@@ -56,8 +59,9 @@ def broadcast_parameters(
     named = {f"broadcast/{name}": value for name, value in pairs if isinstance(value, Tensor)}
     for name, tensor in named.items():
         check_shape(name, tensor)
-    check_same_names(job, job.allgather_object(set(named), "broadcast/names()"))
-    _broadcast_all(named, root)
+    check_same_names(members, members.allgather_object(set(named), "broadcast/names()"))
+    check_shards(members, named.items())
+    _broadcast_all({members.full_name(name): tensor for name, tensor in named.items()}, root)
 
 
 @uncompiled
@@ -76,6 +80,8 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int = 0) -> None:
     job = default_job()
     root = job.engine.checked_root("broadcast_optimizer_state", root_rank)
     check_optimizer(optimizer)
+    for param in params_of(optimizer):
+        checked("this optimizer's parameter", param)
     tensors: list[Tensor] = []
 
     def describe(tensor: Tensor) -> _Description:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ._import import Tensor, torch
+from ._sharding import local
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SAMPLE = 16384
@@ -85,7 +86,7 @@ def fingerprint(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().to_dense()
+    tensor = local(tensor).to_dense()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

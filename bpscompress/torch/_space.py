@@ -14,6 +14,7 @@ from ..compression import cuda
 from ..compression.partition import Array, Partition
 from ..device.arrays import DeviceArray
 from ._import import Tensor, torch
+from ._sharding import local
 from ._tensors import TorchTensor, as_array, as_tensor, on_gpu
 
 
@@ -82,7 +83,7 @@ def space_for(weights: Sequence[Tensor], offload: bool | None) -> Space:
     """For two float32 copies of these."""
     if offload or not weights or not on_gpu(weights[0]):
         return HOST
-    device, needed = weights[0].device, 8 * sum(each.numel() for each in weights)
+    device, needed = weights[0].device, 8 * sum(local(each).numel() for each in weights)
     if offload is None and needed > torch.cuda.get_device_properties(device).total_memory / 4:
         log.info("local steps keep their copies of the weights on the host; see offload=")
         return HOST

@@ -59,7 +59,7 @@ def save(
     for gradients in owners:
         gradients.pending.look_at_weights()
     job = owners[0].job
-    return pack(job.registry.save(names, held), job.rank)
+    return pack(job.registry.save(names, held), job.rank, owners[0].group)
 
 
 def load(owners: Sequence[Gradients], names: Mapping[str, str], packed: object) -> None:
@@ -67,7 +67,7 @@ def load(owners: Sequence[Gradients], names: Mapping[str, str], packed: object) 
         gradients.pending.look_at_weights()
         gradients.updates.come_back()
     job = owners[0].job
-    job.registry.load(names, unpack(packed, job.rank))
+    job.registry.load(names, unpack(packed, job.rank, owners[0].group))
 
 
 def _into_optimizer(optimizer: Optimizer, packed: object) -> None:
@@ -83,7 +83,7 @@ def _into_optimizer(optimizer: Optimizer, packed: object) -> None:
 def _names(optimizer: Optimizer) -> tuple[list[Gradients], dict[str, str]]:
     """The names go by each parameter's position, as the optimizer's own state does."""
     owners = owners_of(optimizer)
-    names = {each.tensor: each.name for parameters in owners.values() for each in parameters}
+    names = {x.tensor: each.name_of(x.tensor) for each, own in owners.items() for x in own}
     params = enumerate(params_of(optimizer))
     by_key = {str(i): names[param] for i, param in params if param in names}
     for gradients in owners:

@@ -15,19 +15,18 @@ from ..device.arrays import bfloat16
 from ..exchange.catalog import TensorMetadata
 from ..exchange.engine import Engine
 from ..exchange.operations import Operation
-from . import _compat
 from ._import import Tensor, torch
+from ._sharding import is_sharded, local, refuse_other_sharding
 
 
-def checked(name: str, tensor: object) -> Tensor:
+def checked(name: str, tensor: object, may_be_sharded: bool = False) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise ConfigError(f"{name}: expected a tensor, not {type(tensor).__name__}")
-    if type(tensor) is not Tensor and (
-        hasattr(tensor, "device_mesh") or _compat.is_flat_fsdp_parameter(tensor)
-    ):
+    refuse_other_sharding(name, tensor)
+    if is_sharded(tensor) and not may_be_sharded:
         raise ConfigError(
-            f"{name} is sharded, by FSDP or as another DTensor, and FSDP2 (fully_shard), FSDP and "
-            "tensor parallelism are not supported; each worker needs the whole model"
+            f"{name} is a DTensor, as under FSDP2. Only LocalSteps, DistributedOptimizer and "
+            "broadcast_parameters take those; elsewhere pass its to_local() or full_tensor()"
         )
     return tensor
 
@@ -54,10 +53,10 @@ class StagedTensor:
     """A tensor, and the array that an operation works on in its place."""
 
     def __init__(self, name: str, tensor: Tensor) -> None:
-        self.tensor = checked(name, tensor)
+        self.tensor = checked(name, tensor, may_be_sharded=True)
         if tensor.layout != torch.strided:
             raise ConfigError(f"{name}: a sparse tensor cannot hold a result; call to_dense()")
-        own = tensor.detach() if tensor.requires_grad else tensor
+        own = local(tensor) if tensor.requires_grad or is_sharded(tensor) else tensor
         own = self._target = torch.view_as_real(own) if own.dtype.is_complex else own
         if not own.is_contiguous() and any(
             stride == 0 and length > 1
@@ -111,7 +110,7 @@ class TorchTensor(algorithms.Tensor):
         return InPlace(engine, self._name, self._given, sum_for).wait
 
     def real(self) -> Tensor:
-        own = self.tensor.detach()
+        own = local(self.tensor)
         return torch.view_as_real(own) if own.is_complex() else own
 
 

@@ -14,22 +14,23 @@ from ..algorithms.base import anywhere
 from ..checkpoint.arrays import Arrays
 from ..compression.spec import Spec
 from ..frontend.adam import ALTERNATIVES, needs_updates
-from ..runtime.job import Job
+from ..runtime.group import Group
 from ._forwards import NextForward
 from ._import import Optimizer, Tensor, torch
 from ._parameters import OptimizerView, TorchParameter, find_groups, params_of
 from ._samples import fingerprint
+from ._sharding import local, reshard
 from ._tensors import TorchTensor
 
 _PATIENCE = 10  # steps without a forward pass that we could see
 
-# For each job, its resumes, and how often since then gradients have stayed with their workers.
-_own_rounds: WeakKeyDictionary[Job, tuple[int, int]] = WeakKeyDictionary()
+# For each group, the resumes, and how often since then gradients have stayed with their workers.
+_own_rounds: WeakKeyDictionary[Group, tuple[int, int]] = WeakKeyDictionary()
 
 
-def own_rounds(job: Job) -> int:
-    resumes, count = _own_rounds.get(job, (0, 0))
-    return count if resumes == job.engine.resumes else 0
+def own_rounds(group: Group) -> int:
+    resumes, count = _own_rounds.get(group, (0, 0))
+    return count if resumes == group.engine.resumes else 0
 
 
 class _Weights(TorchParameter):
@@ -50,14 +51,19 @@ class Updates:
 
     def __init__(
         self,
-        job: Job,
+        group: Group,
         label: str,
         parameters: Mapping[Tensor, TorchParameter],
         is_ours: Callable[[Tensor], bool],
     ) -> None:
-        self._job, self._label, self._parameters, self._is_ours = job, label, parameters, is_ours
+        self._group, self._label, self._parameters, self._is_ours = (
+            group,
+            label,
+            parameters,
+            is_ours,
+        )
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # that have been found
-        self._averaging = UpdateAveraging(job, label)
+        self._averaging = UpdateAveraging(group, label)
         self._own: dict[Tensor, _Weights] = {}
         self._judged = WeakKeyDictionary[Optimizer, set[Tensor]]()
         self._checked_at = WeakKeyDictionary[Optimizer, int]()
@@ -85,7 +91,7 @@ class Updates:
             return
         rule = UpdateRule.of_class(type(optimizer))
         specs = {each: spec for each in new if (spec := each.compression_so_far())}
-        catalog = self._job.engine.catalog
+        catalog = self._group.engine.catalog
         applied = (
             x if x.exchange == "updates" else catalog.as_applied(x, each.weights().metadata)
             for each, x in specs.items()
@@ -112,11 +118,11 @@ class Updates:
         """As in an average, an overflow on one worker shows on all, so that all skip the step."""
         self.come_back()
         self._forward.arm()
-        _own_rounds[self._job] = self._job.engine.resumes, own_rounds(self._job) + 1
+        _own_rounds[self._group] = self._group.engine.resumes, own_rounds(self._group) + 1
         own = [_real(gradients[param]) for param in self._parameters if param in gradients]
         sums = [each.sum(dtype=torch.float32) for each in own]
         flags = (not total.isfinite() for total in sums)
-        (overflowed,) = anywhere(self._job, f"{self._label}/overflow", flags)
+        (overflowed,) = anywhere(self._group, f"{self._label}/overflow", flags)
         for gradient in compress(own, overflowed):
             gradient.fill_(torch.nan)
 
@@ -149,13 +155,13 @@ class Updates:
 
     def _check_same_averages(self, optimizer: Optimizer) -> None:
         """For gradients that were averaged, in a step in which others stayed with their workers."""
-        rounds = own_rounds(self._job)
+        rounds = own_rounds(self._group)
         if not rounds or rounds == self._checked_at.get(optimizer):
             return
         self._checked_at[optimizer] = rounds
         averaged = (x for x in params_of(optimizer) if x in self._parameters and x not in self)
         if prints := tuple(fingerprint(x.grad) for x in averaged if x.grad is not None):
-            everyones = self._job.allgather_object(hash(prints), f"{self._label}/averages()")
+            everyones = self._group.allgather_object(hash(prints), f"{self._label}/averages()")
             if len(set(everyones)) > 1:
                 raise ConfigError(
                     "this optimizer's gradients were averaged, but now differ between the workers. "
@@ -182,7 +188,7 @@ class Updates:
             self._averaging.add(weights)
         self._own |= own
         self._forward.arm()
-        if self._job.rank == 0:
+        if self._group.engine.rank == 0:
             codecs = listed(dict.fromkeys(str(x) for x in specs.values() if x.lossy), 3)
             log.info(
                 "%s: %s on the updates of %s, in place of their gradients",
@@ -194,6 +200,7 @@ class Updates:
     def _before_forward(self, module: torch.nn.Module) -> bool:
         if not any(param.requires_grad and param in self for param in module.parameters()):
             return False
+        reshard(module)
         trained = (param for param in self._own if param.requires_grad and self._is_ours(param))
         self._averaging.look_ahead(self._of(trained))
         self._unseen = 0
@@ -201,4 +208,4 @@ class Updates:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return torch.view_as_real(local(tensor)) if tensor.is_complex() else local(tensor)

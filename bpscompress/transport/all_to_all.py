@@ -40,7 +40,9 @@ _VERDICT_SECONDS = 3.0
 
 
 class AllToAll:
-    def __init__(self, gloo: "Gloo") -> None:
+    def __init__(self, gloo: "Gloo", members: Callable[[str], Sequence[int]]) -> None:
+        """A name is summed by its `members`, so that their own state dicts have all its state."""
+        self._members = members
         self._gloo, self.rank, self.labels = gloo, gloo.rank, gloo.labels
         self._failures: list[JobError] = []
         self._outboxes: list[deque[tuple[int, Bytes]]] = [deque() for _ in self.labels]
@@ -179,8 +181,8 @@ class AllToAll:
             self.worker.inbox.put(Message(sender, data))
         elif kind == _PLACE:
             with self._placing:  # rank 0's own requests come on another thread
-                requests = json.loads(bytes(data))
-                placements = [self._placer.place(PlacementRequest(*each)) for each in requests]
+                requests = (PlacementRequest(*each) for each in json.loads(bytes(data)))
+                placements = [self._placer.place(x, self._members(x.name)) for x in requests]
             self.send(sender, _PLACED, json.dumps(placements).encode())
         elif kind == _PLACED:
             for fields in json.loads(bytes(data)):

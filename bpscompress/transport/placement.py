@@ -5,6 +5,7 @@ and workers that disagree on a tensor still meet at its first partition's server
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .. import _limits
@@ -37,13 +38,14 @@ class Placer:
         self._placements: dict[str, tuple[int, ...]] = {}  # the tensor, and then the servers
         self._loads: defaultdict[bool, list[int]] = defaultdict(lambda: [0] * servers)
 
-    def place(self, request: PlacementRequest) -> Placement:
+    def place(self, request: PlacementRequest, among: Sequence[int] = ()) -> Placement:
+        """By default it chooses among all servers."""
         if len(self._placements) >= _limits.NAMES and request.name not in self._placements:
             raise OverflowError(f"more names than the limit of {_limits.NAMES:,}")
         tensor, *servers = self._placements.get(request.name) or [len(self._placements)]
         loads = self._loads[request.recurring]
         for cost in request.costs[len(servers) :]:
-            lightest = loads.index(min(loads))
+            lightest = min(among, key=loads.__getitem__) if among else loads.index(min(loads))
             loads[lightest] += cost
             servers.append(lightest)
         self._placements[request.name] = tensor, *servers

@@ -201,19 +201,3 @@ def test_over_servers_ranks_may_join_with_unused_parameters_and_gather_into_one_
     net[0].unused = nn.Linear(2, 2)
     n.train(net, n.sgd(net), 2, n.batch)
     assert_replicas_match(jobs.run(work), n.train(net, n.sgd(net, lr=0.05), range(2, 4), n.batch))
-
-
-def test_fsdp2_is_refused_by_name(two):
-    def work():
-        from torch.distributed.fsdp import fully_shard
-
-        net = fully_shard(n.mlp(), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
-        for call in (
-            lambda: bps.DistributedOptimizer(n.sgd(net), net.named_parameters()),
-            lambda: bps.broadcast_parameters(net.state_dict()),
-            lambda: bps.HookState(net),
-        ):
-            with pytest.raises(bps.ConfigError, match="FSDP"):
-                call()
-
-    two.run(work)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._errors import ConfigError
-from ...checkpoint.arrays import OWN, Arrays
+from ...checkpoint.arrays import OWN, OWN_MOMENTS, Arrays
 from ...compression.partition import Array
 from ..base import Parameter, widened
 from ..flat import Round
 from ..space import Values
 from .fragment import Fragment
 
-_WEIGHTS, _RESIDUAL, _OPTIMIZER = f"{OWN}weights", f"{OWN}residual", f"{OWN}optimizer."
+_WEIGHTS, _RESIDUAL = f"{OWN}weights", f"{OWN}residual"
 
 
 def arrays_of(fragment: Fragment, set_aside: dict[Parameter, Array]) -> Arrays:
@@ -28,7 +28,7 @@ def arrays_of(fragment: Fragment, set_aside: dict[Parameter, Array]) -> Arrays:
         own = {key: x[span].reshape(shape) for key, x in on_host.items()}
         weights = set_aside[parameter] if set_aside else parameter.weights().read()
         own[_WEIGHTS] = widened(weights)
-        own |= {_OPTIMIZER + key: x for key, x in parameter.read_optimizer_state().items()}
+        own |= {OWN_MOMENTS + key: x for key, x in parameter.read_optimizer_state().items()}
         found[parameter.name] = own
     found[fragment.name] = {"count": np.array(fragment.count)}
     if last := fragment.round:
@@ -58,9 +58,9 @@ def restore(fragment: Fragment, arrays: Arrays) -> None:
         if _RESIDUAL in own:
             fragment.residual = _with(fragment.residual, fragment, span, own[_RESIDUAL])
         parameter.weights().write(own.get(_WEIGHTS, own["agreed"]))
-        if _WEIGHTS in own:
-            keys = (key for key in own if key.startswith(_OPTIMIZER))
-            parameter.load_optimizer_state({key.removeprefix(_OPTIMIZER): own[key] for key in keys})
+        moments = {k.removeprefix(OWN_MOMENTS): own[k] for k in own if k.startswith(OWN_MOMENTS)}
+        if moments or _WEIGHTS in own:
+            parameter.load_optimizer_state(moments)
     own = arrays.get(fragment.name, {})
     fragment.count = int(own.get("count", 0))
     if "result" in own:
