@@ -50,8 +50,8 @@ def _play(env, cwd, log, role, *arguments):
     role(*arguments)
 
 
-def run_forked(jobs, function, workers=2, servers=1, **variables):
-    """What the function returned on each worker."""
+def run_forked(jobs, function, workers=2, servers=1, hosts=1, **variables):
+    """What the function returned on each worker. The workers are told that they are on `hosts`."""
     command, log, processes = jobs.worker_command(function), jobs.folder / "forked.log", []
 
     def start(*role, **own):
@@ -69,17 +69,18 @@ def run_forked(jobs, function, workers=2, servers=1, **variables):
             job = {
                 "DMLC_PS_ROOT_URI": "127.0.0.1",
                 "DMLC_PS_ROOT_PORT": listener.getsockname()[1],
-                "DMLC_NUM_WORKER": 1,
-                "DMLC_WORKER_ID": 0,
+                "DMLC_NUM_WORKER": hosts,
                 "DMLC_NUM_SERVER": servers,
                 "BYTEPS_FORCE_DISTRIBUTED": 1,
-                "BYTEPS_LOCAL_SIZE": workers,
+                "BYTEPS_LOCAL_SIZE": workers // hosts,
             }
             start(_scheduler, listener, DMLC_ROLE="scheduler")
         for _ in range(servers):
             start(roles.run_server, DMLC_ROLE="server")
         for rank in range(workers):
-            start(_worker, command[-1], DMLC_ROLE="worker", BYTEPS_LOCAL_RANK=rank)
+            host, local_rank = divmod(rank, workers // hosts)
+            place = {"DMLC_WORKER_ID": host, "BYTEPS_LOCAL_RANK": local_rank}
+            start(_worker, command[-1], DMLC_ROLE="worker", **place)
         wait_until(lambda: None not in statuses() or any(statuses()), 240)
     finally:
         for process in processes:

@@ -30,6 +30,13 @@ def without_torch(size):
     return [shared | {"BYTEPS_LOCAL_SIZE": size, "BYTEPS_LOCAL_RANK": rank} for rank in range(size)]
 
 
+def _on_hosts(counts):
+    """As torchrun tells each rank."""
+    for host, count in enumerate(counts):
+        shared = {"GROUP_WORLD_SIZE": len(counts), "GROUP_RANK": host, "LOCAL_WORLD_SIZE": count}
+        yield from (shared | {"LOCAL_RANK": rank} for rank in range(count))
+
+
 class Ranks:
     def __init__(self, size, places=variables_for, module="bpscompress", **variables):
         self.size, self._places, self._processes = size, places, []
@@ -38,15 +45,17 @@ class Ranks:
         path = os.pathsep.join(map(str, [ROOT, *MODULE_FOLDERS, *folders]))
         self._env = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
 
-    def run(self, function, size=None, **variables):
-        """What the function returned on each rank."""
+    def run(self, function, size=None, hosts=None, **variables):
+        """What the function returned on each rank. `hosts` has the number of ranks on each."""
         size, pipes = size or self.size, {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         while len(self._processes) < size:
             self._processes.append(subprocess.Popen(self._command, env=self._env, **pipes))
         variables = {"BPSCOMPRESS_TIMEOUT": 60, "BYTEPS_MIN_COMPRESS_BYTES": 0} | variables
-        processes = self._processes[:size]
+        processes, places = self._processes[:size], self._places(size)
+        if hosts:
+            places = [a | b for a, b in zip(places, _on_hosts(hosts), strict=True)]
         try:
-            for process, place in zip(processes, self._places(size), strict=True):
+            for process, place in zip(processes, places, strict=True):
                 cloudpickle.dump((function, place | variables), process.stdin)
                 process.stdin.flush()
             with ThreadPoolExecutor(size) as pool:

@@ -64,6 +64,7 @@ class FlatWeights:
         self.name = f"{label}/changes({hashlib.sha256(identity.encode()).hexdigest()[:8]})"
         self.full_name = group.full_name(self.name)
         group.engine.declare(self.full_name, spec)
+        self._neighbours = group.engine.neighbours(self.full_name)
         self._codecs, self._divisor = self._codecs_for(spec)
         self.payload_bytes = sum(each.payload_size for each in self._codecs)
         self.space = space if space.runs(self._codecs[0]) else HOST
@@ -83,14 +84,24 @@ class FlatWeights:
         for parameter, span, shape in self.parts():
             self.space.write(parameter.weights(), self.agreed[span].reshape(shape))
 
+    @property
+    def has_neighbours(self) -> bool:
+        """If so, one payload stands for all workers on this host, so theirs must be the same."""
+        return len(self._neighbours) > 1
+
+    def _average_on_host(self, change: Values) -> None:
+        on_host = self.space.to_host(change)
+        self._group.engine.average_on_host(self.full_name, on_host)
+        if self.space is not HOST:
+            change[...] = self.space.from_host(on_host)
+
     def _codecs_for(self, spec: Spec) -> tuple[list[Partition], int]:
         """One for each partition, and the divisor that makes their results an average."""
         engine = self._group.engine
         signature = engine.encoded_signature(self.full_name, self._metadata, spec)
         layout = signature.layout
-        codecs = [
-            Partition(layout, i, engine.catalog.kernels, engine.rank) for i in range(layout.count)
-        ]
+        sender = self._neighbours[0]  # so that a random codec draws alike for all of them
+        codecs = [Partition(layout, i, engine.catalog.kernels, sender) for i in range(layout.count)]
         return codecs, 1 if server_divides(signature) else self._group.size
 
     def _start(self, payloads: Array, codecs: list[Partition], spec: Spec, steps: int) -> Round:

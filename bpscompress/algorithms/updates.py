@@ -184,8 +184,13 @@ class _Part(FlatWeights):
         if (residual := self._residual()) is not None:
             total += residual
         self.write_agreed()
-        if not (is_finite := self._encode_all(total)):
-            total[...] = 0
+        is_finite = True
+        if self.has_neighbours:
+            if not (is_finite := self._is_finite(total)):
+                total[...] = 0
+            self._average_on_host(total)
+        if not self._encode_all(total):
+            is_finite, total[...] = False, 0
             self._encode_all(total)
         if self._spec.ef:
             for batch in self._batches(self._codecs, self._payloads):

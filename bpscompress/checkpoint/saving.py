@@ -43,8 +43,9 @@ class _Snapshot:
 
     @property
     def round(self) -> int:
-        state, undone = self._states[0], self._withdrawn and not self._withdrawn.trial
-        return state.round - 1 if undone else state.kept.round
+        if self._withdrawn and not self._withdrawn.trial:
+            return self._withdrawn.round_before
+        return self._states[0].kept.round
 
     @property
     def is_tentative(self) -> bool:

@@ -39,6 +39,7 @@ class _Saved:
     rank: int | None  # None where the residuals have been left out
     tensors: list[_Tensor]
     arrays: Arrays
+    for_host: bool = False  # its momenta are those of several workers, for some partitions
 
 
 def save(engine: Engine, names: Mapping[str, str], own_arrays: Arrays) -> Array | None:
@@ -47,7 +48,8 @@ def save(engine: Engine, names: Mapping[str, str], own_arrays: Arrays) -> Array 
         tensors = [*filter(None, (_read(engine, *pair) for pair in names.items()))]
     if not tensors and not own_arrays:
         return None
-    return _encode(_Saved(engine.size, engine.rank, tensors, own_arrays))
+    for_host = any(len(engine.neighbours(name)) > 1 for name in names.values())
+    return _encode(_Saved(engine.size, engine.rank, tensors, own_arrays, for_host))
 
 
 def load(engine: Engine, names: Mapping[str, str], data: Array | None) -> Arrays:
@@ -117,7 +119,10 @@ def _adopt(engine: Engine, name: str, found: _Tensor, saved: _Saved) -> None:
             lambda copy: copy.is_fallback, lambda state: state.round
         ):
             return  # this worker has its own state of that moment
-        states = [replace(state, residual=None) for state in states]
+        states = [
+            replace(x, residual=None, momentum=None if saved.for_host else x.momentum)
+            for x in states
+        ]
     for_servers = _counters(states)
     if (saved.rank, old) == (engine.rank, new):
         for_servers |= {index: bytes(record) for index, record in found.served.items()}
@@ -152,6 +157,7 @@ def _renamed(tensor: StateLayout, name: str) -> StateLayout:
 def _encode(saved: _Saved) -> Array:
     tensors, tail = saved.tensors, arrays.encode(saved.arrays) if saved.arrays else b""
     more = {"rank": saved.rank, "served": [list(x.served) for x in tensors], "arrays": len(tail)}
+    more |= {"for_host": True} if saved.for_host else {}
     text = Manifest(saved.workers, [each.saved_as for each in tensors], more).encode()
     data = bytearray(_HEADER.pack(_MAGIC, VERSION, len(text)) + text)
     while tensors:  # each is freed as it is copied
@@ -193,7 +199,8 @@ def _decode(array: Array) -> _Saved:
                     )
                 if len(data) - offset == manifest.more.get("arrays", 0) and offset <= len(data):
                     found = arrays.decode(data[offset:]) if data[offset:] else manifest.notes()
-                    return _Saved(manifest.workers, rank, tensors, found)
+                    for_host = bool(manifest.more.get("for_host"))
+                    return _Saved(manifest.workers, rank, tensors, found, for_host)
     except (PayloadError, LookupError, TypeError) as error:
         raise PayloadError(_DAMAGED) from error
     raise PayloadError(_DAMAGED)

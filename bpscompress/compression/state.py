@@ -81,6 +81,22 @@ class State:
         )
         self.owed = 0
 
+    def add(self, momentum: Floats | None, residual: Floats | None) -> None:
+        """Takes another worker's over, whether or not the last round is kept."""
+        for state in filter(None, (self, self.before)):
+            if momentum is not None:
+                state.momentum = momentum + (
+                    0 if state.momentum is None else on_host(state.momentum)
+                )
+            if residual is not None:
+                own = state.settled_residual()
+                state.residual, state.owed = residual + (0 if own is None else own), 0
+
+    def drop_arrays(self) -> None:
+        """Once another worker has taken them over."""
+        for state in filter(None, (self, self.before)):
+            state.momentum, state.residual, state.owed, state.spare = None, None, 0, None
+
     def open_round(self, start: RoundStart, copies: bool = True) -> "State | None":
         """Makes this the state that the coming round starts from.
 

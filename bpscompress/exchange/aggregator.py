@@ -87,6 +87,11 @@ class Aggregator:
                 self._restores.setdefault(key, {})[rank] = bytearray(entry.body)
             case wire.WITHDRAW:
                 self._withdraw(rank, entry)
+            case wire.CHECK:
+                current = self._open.get((entry.tensor, entry.partition))
+                signature = self._signatures[rank].get(entry.tensor)
+                if current and signature and current.sequence == entry.sequence:
+                    self._check_same(current, signature, rank)
             case wire.FORGET:
                 self._forget(rank, entry.tensor, min(entry.partition, _limits.PARTITIONS))
             case wire.BLOCKED:
@@ -103,6 +108,7 @@ class Aggregator:
         if current is None or current.sequence != entry.sequence or rank not in current.payloads:
             raise ValueError("there is no such push to withdraw")
         payload = current.payloads.pop(rank)
+        current.carried.discard(rank)
         if not current.payloads:
             del self._open[key]
             self._restores.pop(key, None)
@@ -148,17 +154,17 @@ class Aggregator:
                 raise JobError(f"{who} pushed {signature.name!r} again in round {entry.sequence}")
             members = members_of(signature.name, len(self._workers))
             current = self._open[key] = Round(*key, entry.sequence, signature, members, now)
-        elif signature is not current.signature and signature != current.signature:
-            first = self._workers[next(iter(current.payloads))]
-            difference = current.signature.differences(first, signature, who)
-            raise JobError(f"the workers disagree on {current}: {difference}")
-        elif entry.sequence != current.sequence or rank in current.payloads:
+        elif signature is not current.signature:
+            self._check_same(current, signature, rank)
+        if entry.sequence != current.sequence or rank in current.payloads:
             raise JobError(
                 f"{who} pushed round {entry.sequence} while a server waited for {current}"
             )
 
         current.payloads[rank] = entry.body
         current.flags |= entry.flags
+        if entry.flags & wire.CARRIED:
+            current.carried.add(rank)
         current.needed = current.needed or not entry.flags & wire.OPTIONAL
         if entry.flags & wire.TRACED:
             current.traced[rank] = now
@@ -173,6 +179,8 @@ class Aggregator:
             if self._left:
                 self._check_can_end(current)
             return None
+        if current.carried:
+            current.check_carried()
         del self._open[key]
         self._sequences[key], current.closed = current.sequence, now
         if signature.call == LOAD and not any(current.payloads.values()):
@@ -181,7 +189,7 @@ class Aggregator:
             current.partition = self._partition(key, signature)
             current.cost = 4 * current.partition.size * len(current.payloads)
             for sender, payload in current.payloads.items():
-                if len(payload) not in (due := current.due()):
+                if len(payload) not in (due := current.due()) and sender not in current.carried:
                     raise JobError(
                         f"{self._workers[sender]} pushed {len(payload)} bytes for {current}, "
                         f"not {due[-1]}"
@@ -189,6 +197,12 @@ class Aggregator:
             if self._restores and key in self._restores:
                 current.restore(self._restores.pop(key))
         return current
+
+    def _check_same(self, current: Round, signature: Signature, rank: int) -> None:
+        if signature != current.signature:
+            first = self._workers[next(iter(current.payloads))]
+            difference = current.signature.differences(first, signature, self._workers[rank])
+            raise JobError(f"the workers disagree on {current}: {difference}")
 
     def _partition(self, key: tuple[int, int], signature: Signature) -> Partition:
         state = None

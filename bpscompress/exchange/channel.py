@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from . import wire
 from .operations import Operation
+from .relays import Relay
 from .signature import Signature
 from .stats import ByteCounts
 from .timeline import Marks
@@ -27,6 +28,7 @@ class Channel:
 
     # These describe the first call in the queue.
     current: Operation = field(init=False)  # from when it begins until it ends
+    relay: Relay | None = None  # if it shares its payloads with others on this host
     tally: ByteCounts = field(init=False)  # where it is counted, if it is
     sequence: int = 0
     since: float = 0.0
@@ -37,6 +39,13 @@ class Channel:
     lr_readers: frozenset[int] = frozenset()
     marks: list[Marks] | None = None  # for each partition, if the call is traced
 
+    def pushed(self) -> list[int]:
+        """The partitions that have gone to their servers, once nothing is left to go."""
+        if self.relay and self.relay.stays_on_host:
+            return []
+        waiting = self.relay.waiting if self.relay else ()
+        return [index for index in range(self.current.count) if index not in waiting]
+
     def write_header(self, message: memoryview, offset: int, index: int, length: int) -> None:
         """That of a partition's push."""
         flags, lr = 0, 0.0
@@ -46,6 +55,8 @@ class Channel:
             flags, lr = wire.LR_HERE, self.lr
         if self.marks:
             flags |= wire.TRACED
+        if self.relay and not self.relay.carries(index):
+            flags |= wire.CARRIED
         flags |= self.current.flags
         wire.HEADER.pack_into(
             message, offset, wire.PUSH, flags, self.tensor, index, self.sequence, length, lr
@@ -97,6 +108,7 @@ class Channels:
         channel.queue.clear()
         channel.made -= len(taken)
         channel.results_due = channel.results_unheard = 0
+        channel.relay = None
         self.busy.remove(channel)
         return taken
 

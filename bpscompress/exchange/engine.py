@@ -26,7 +26,7 @@ from .catalog import Catalog, TensorMetadata
 from .encoded import EncodedSum
 from .gathers import Gathers, Value, plain_dtype
 from .meetings import Meeting, Meetings
-from .members import members_of, prefix_of
+from .members import members_of, prefix_for, prefix_of
 from .operations import Broadcast, Operation, Sum
 from .pipeline import Pipeline
 from .server import Server
@@ -95,13 +95,18 @@ class Engine:
         self.pipeline = Pipeline(link, settings, on_failure)
         self._cut_short = False  # the last wait was, by an exception
         self._gathers = Gathers(settings, trusted, self._run)
-        self._meetings = Meetings(self.pipeline, Gathers(settings, False, self._run_uncounted))
+        self._uncounted = Gathers(settings, False, self._run_uncounted)
+        self._meetings = Meetings(self.pipeline, self._uncounted)
 
     def serve_groups(self) -> None:
         self._link.serves_groups = True
 
     def members(self, name: str) -> Sequence[int]:
         return members_of(name, self.size)
+
+    def neighbours(self, name: str) -> Sequence[int]:
+        """The members on this host that send one payload between them, with this worker."""
+        return host.members(name) if (host := self.pipeline.host) else [self.rank]
 
     def check(self) -> None:
         """Raises if this process cannot exchange."""
@@ -304,6 +309,18 @@ class Engine:
     def gather_objects(self, value: Value, name: str, root: int | None = None) -> list[Value]:
         """Every worker's value in rank order, or the root's alone."""
         return self._gathers.objects(value, self._admit(name), root)
+
+    def gather_quietly(self, value: Value, name: str) -> list[Value]:
+        """For plain data that the statistics leave out."""
+        return self._uncounted.objects(value, name)
+
+    def average_on_host(self, name: str, array: Array) -> None:
+        """In place, among the name's `neighbours`. None of it leaves the host."""
+        own = prefix_for(self.neighbours(name)) + name.removeprefix(prefix_of(name)) + "/host()"
+        operation = self.sum(own, (array.dtype, array.shape), True, announce=False)
+        operation.stays_on_host, operation.stands_for = True, 0
+        self.start(operation, array)
+        self.wait(operation)
 
     def barrier(self, name: str) -> None:
         self._gathers.barrier(self._admit(name))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from threading import get_ident
 
@@ -36,6 +37,7 @@ class Operation(ABC):
     has_state = False  # so each partition is encoded only once, even if the call is withdrawn
     restores: Mapping[int, Bytes] | None = None  # records for the servers, by partition
     pushed: dict[int, memoryview] | None = None  # what the servers gave back of such a call
+    uses_device = True  # for an array there, if its codec can
     stands_for: int | None = None  # bytes in the statistics, if not its array's
     _needs_copy = False
 
@@ -106,6 +108,8 @@ class Operation(ABC):
 
 class Sum(Operation):
     trial: TentativeRound | None = None
+    stays_on_host = False  # all its members are there, and no server takes part
+    round_before = 0  # the count of rounds in the state that it began from
     _start: RoundStart | None = None
 
     def __init__(
@@ -119,13 +123,14 @@ class Sum(Operation):
         postscale: float,
     ) -> None:
         super().__init__(signature, len(partitions), priority)
-        self.lr = lr
-        self._partitions, self._prescale, self._postscale = partitions, prescale, postscale
+        self.lr, self._workers = lr, workers
+        self.partitions, self.prescale, self._postscale = partitions, prescale, postscale
         self._divisor = workers if signature.average and not server_divides(signature) else 1
         # Integers that turn out not to fit must leave the array as it was.
         self._needs_copy = partitions[0].holds_integers
         self._overflowed = False
         self._out: Array | None = None
+        self._totals: dict[int, Array] = {}  # what was encoded for the host, until its result
 
     def build_on_state(
         self, trial: TentativeRound | None, unsent: dict[str, dict[int, Bytes]]
@@ -139,18 +144,23 @@ class Sum(Operation):
 
     @property
     def has_cuda_kernel(self) -> bool:
-        return self._partitions[0].has_cuda_kernel
+        return self.partitions[0].has_cuda_kernel
 
     def begin(self) -> None:
         array = self._array
-        self.on_device = isinstance(array, DeviceArray) and cuda.takes(array, self._partitions[0])
+        self.on_device = (
+            self.uses_device
+            and isinstance(array, DeviceArray)
+            and cuda.takes(array, self.partitions[0])
+        )
         if not self.on_device:
             super().begin()
         if self.has_state and not self.pushed:
             # Settled here, by the pipeline's thread, since a call may be made and never submitted.
-            state = self._partitions[0].state
+            state = self.partitions[0].state
             start = self._start = state.start_for(self.trial)
-            self._old_lr = state.lr if start.extends else state.kept.lr
+            old = state if start.extends else state.kept
+            self._old_lr, self.round_before = old.lr, old.round
             self.flags &= wire.OPTIONAL
             self.flags |= wire.TAKES_BACK * start.takes_back | wire.EXTENDS * start.extends
             self.flags |= wire.TENTATIVE * bool(self.trial)
@@ -159,20 +169,27 @@ class Sum(Operation):
     def states_before(self) -> Iterator[State]:
         """Each partition's, for a round that was withdrawn after it had been pushed."""
         assert self.pushed is not None
-        if self.trial:
-            yield from (each.state.before or each.state for each in self._partitions)
-            return
-        array = self._array
-        flat = array.to_host().reshape(-1) if isinstance(array, DeviceArray) else self._flat
-        for index, each in enumerate(self._partitions):
-            arguments = flat[each.span], self.pushed[index], self.lr, self._prescale
-            with np.errstate(all="ignore"):
-                work = partial(each.state_before, *arguments, self._old_lr)
-                state = _kernels.in_standard_mode(work)
-            yield state
+        if isinstance(self._array, DeviceArray) and not self.trial:
+            self._flat = self._array.to_host().reshape(-1)
+        for index, each in enumerate(self.partitions):
+            if index not in self.pushed:  # its host's other workers had not all made the call
+                yield each.state.kept
+            elif self.trial:
+                yield each.state.before or each.state
+            elif not self.pushed[index]:  # another worker carries it
+                yield replace(each.state, round=self.round_before, lr=self._old_lr)
+            else:
+                x = self._totals.get(index, self.elements(index))
+                scale = 1.0 if index in self._totals else self.prescale
+                work = partial(
+                    each.state_before, x, self.pushed[index], self.lr, scale, self._old_lr
+                )
+                with np.errstate(all="ignore"):
+                    state = _kernels.in_standard_mode(work)
+                yield state
 
     def undo(self) -> None:
-        for each, state in zip(self._partitions, self.states_before() if self.pushed else ()):  # noqa: B905
+        for each, state in zip(self.partitions, self.states_before() if self.pushed else ()):  # noqa: B905
             each.state.become(state)
             if self.flags & (wire.TAKES_BACK | wire.EXTENDS):  # the servers have yet to go back
                 each.state.open_round(RoundStart(trial=TentativeRound()))
@@ -181,35 +198,52 @@ class Sum(Operation):
     def encoding(self, index: int, payload: memoryview) -> cuda.Encoding:
         array = self._array
         assert isinstance(array, DeviceArray)
-        partition = self._partitions[index]
+        partition = self.partitions[index]
         if self._start:
             partition.state.open_round(self._start)
-        return cuda.Encoding(partition, array, payload, self.lr, self._prescale)
+        return cuda.Encoding(partition, array, payload, self.lr, self.prescale)
 
     def decoding(self, index: int, payload: memoryview) -> cuda.Decoding:
         array = self._array
         assert isinstance(array, DeviceArray)
-        partition = self._partitions[index]
+        partition = self.partitions[index]
         if self.has_state:
             partition.follow(payload)
         return cuda.Decoding(partition, array, payload, self._divisor, self._postscale)
 
     def push_size(self, index: int) -> int:
-        return self._partitions[index].payload_size
+        return self.partitions[index].payload_size
 
     def cost(self, index: int) -> int:
-        return self._partitions[index].nbytes
+        return self.partitions[index].nbytes
 
     def encode(self, index: int, payload: memoryview) -> None:
-        if self.pushed:
+        if self.pushed and index in self.pushed:
             payload[:] = self.pushed[index]
             return
-        partition = self._partitions[index]
-        x = self._flat[partition.span]
-        partition.encode(x, payload, self.lr, self._prescale, start=self._start)
+        x = self.elements(index)
+        self.partitions[index].encode(x, payload, self.lr, self.prescale, start=self._start)
+
+    def elements(self, index: int) -> Array:
+        return self._flat[self.partitions[index].span]
+
+    def encode_total(self, index: int, payload: memoryview, total: Array) -> None:
+        """In place of `encode`, for the sum of the scaled elements of all workers on this host."""
+        divisor = self._workers if self.stays_on_host and self.signature.average else 1
+        self.partitions[index].encode(total, payload, self.lr, 1.0, divisor, self._start)
+        if self.has_state and not self.trial:
+            self._totals[index] = total
+
+    def sit_out(self, index: int) -> None:
+        """In place of `encode`, where another worker on this host does that."""
+        state = self.partitions[index].state
+        if self._start:
+            state.open_round(self._start)
+        state.advance(self.lr, finite=True)
 
     def decode(self, index: int, payload: memoryview, flags: int) -> None:
-        partition = self._partitions[index]
+        partition = self.partitions[index]
+        self._totals.pop(index, None)
         out = (self._flat if self._out is None else self._out)[partition.span]
         if not partition.decode(payload, out, self._divisor, self._postscale):
             partition.state.restart()

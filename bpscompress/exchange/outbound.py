@@ -32,7 +32,7 @@ class _Batch:
 class Outbound:
     def __init__(self, link: WorkerLink, tasks: Tasks, threads: int) -> None:
         self._link, self._tasks, self._threads = link, tasks, threads
-        self._heap: list[tuple[int, int, int, Channel]] = []
+        self._heap: list[tuple[int, int, int, int, Channel]] = []
         self._order = itertools.count()
         self._encoding = 0
         self._launching = False  # what comes meanwhile is to share the next launch
@@ -55,9 +55,10 @@ class Outbound:
         has_time = self._encoding < self._threads and not self._launching
         return bool(self._heap) and has_credit and has_time
 
-    def add(self, channel: Channel) -> None:
-        call = channel.current
-        heapq.heappush(self._heap, (-call.priority, next(self._order), call.first, channel))
+    def add(self, channel: Channel, first: int, stop: int) -> None:
+        """Those partitions of its current call."""
+        priority = -channel.current.priority
+        heapq.heappush(self._heap, (priority, next(self._order), first, stop, channel))
 
     def recall(self, channel: Channel) -> bool:
         """Pushes no more of it. Returns False while some of it may be with a kernel."""
@@ -88,12 +89,12 @@ class Outbound:
         filling: dict[int, _Batch] = {}
         heap, total = self._heap, 0
         while heap and total < _LAUNCH_BYTES:
-            priority, order, index, channel = heapq.heappop(heap)
+            priority, order, index, stop, channel = heapq.heappop(heap)
             operation, server = channel.current, channel.servers[index]
-            if index + 1 < operation.count:
-                heapq.heappush(heap, (priority, order, index + 1, channel))
+            if index + 1 < stop:
+                heapq.heappush(heap, (priority, order, index + 1, stop, channel))
             batch = filling.get(server) or filling.setdefault(server, _Batch(server))
-            length = operation.push_size(index)
+            length = (channel.relay or operation).push_size(index)
             batch.parts.append((channel, index, length))
             size = wire.HEADER_BYTES + length
             channel.tally.sent_bytes += size
@@ -101,7 +102,7 @@ class Outbound:
             if operation.on_device:  # its partitions leave the host only their payloads
                 batch.on_device, total = True, total + size
             else:
-                batch.cost += operation.cost(index)
+                batch.cost += (channel.relay or operation).cost(index)
             if batch.size >= BATCH_BYTES or batch.cost >= BATCH_SPAN:
                 if not operation.on_device:
                     break
@@ -130,12 +131,13 @@ def _encode(batches: list[_Batch]) -> list[tuple[_Batch, memoryview]]:
             channel.write_header(message, offset, index, length)
             offset += wire.HEADER_BYTES + length
             operation, payload = channel.current, message[offset - length : offset]
+            encode = (channel.relay or operation).encode
             if operation.on_device and not operation.pushed:
                 on_device.append(launches.Part(channel, index, payload))
             elif channel.marks:
-                channel.marks[index].time("encode", partial(operation.encode, index, payload))
+                channel.marks[index].time("encode", partial(encode, index, payload))
             else:
-                operation.encode(index, payload)
+                encode(index, payload)
     if on_device:
         launches.encode(on_device)
     return messages

@@ -6,7 +6,7 @@ them anywhere, and a signal's handler may wait for the loop wherever it runs.
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from threading import Thread
 
@@ -15,12 +15,14 @@ from .._log import log
 from ..compression.partition import Array
 from ..device.arrays import DeviceArray
 from ..settings import Settings
+from ..transport.host import HostLink
 from ..transport.link import Departure, Message, PeerLost, WorkerLink
 from ..transport.placement import Placement, PlacementRequest
 from . import launches, wire, withdrawals
 from .aggregator import left_early
 from .channel import Channel, Channels
 from .future import Future
+from .host import Host
 from .members import members_of
 from .operations import Operation, Sum
 from .outbound import BATCH_BYTES, Outbound
@@ -33,6 +35,7 @@ from .timeline import Timeline
 # Servers know whom a round waits for, so their timeout gets a head start on ours.
 _GRACE_SECONDS = 2.0
 _NOBODY: frozenset[int] = frozenset()
+_CHECK_SECONDS = 2.0
 
 
 class Pipeline:
@@ -52,7 +55,8 @@ class Pipeline:
         self._requests: list[PlacementRequest] = []
         self._definitions: defaultdict[int, list[bytes]] = defaultdict(list)
         self._for_devices: list[launches.Part] = []  # results that will share a launch
-        self._leaving = False
+        self._leaving = self._begins_no_more = False
+        self.host: Host | None = None  # if it has other workers that this one sums with first
         self._departed: str | None = None  # a worker whose server has gone with it
         self._said_goodbye: float | None = None  # when
         self._unanswered = set(range(len(link.servers)))  # the servers that have yet to reply to it
@@ -89,6 +93,16 @@ class Pipeline:
 
         self._tasks.post(bind)
 
+    def use_host(self, link: HostLink, ranks: Sequence[int]) -> None:
+        """Before any call that those workers could share. The pipeline closes the link."""
+
+        def begin(done: Future) -> None:
+            parts = self._channels, self._outbound, self._tasks
+            self.host = Host(link, ranks, self._settings.rank_info, *parts, self._decode)
+            done.settle()
+
+        self._ask(begin)
+
     def tallies(self) -> dict[str, ByteCounts]:
         return self._channels.tallies()
 
@@ -124,7 +138,8 @@ class Pipeline:
 
     def withdraw(self, common: Mapping[str, int]) -> list[Operation]:
         """Lets so many of each name's calls end, and returns the rest."""
-        withdrawal = withdrawals.Withdrawal(self._channels, self._outbound, common)
+        when_taken = self.host.begin_epoch if self.host else lambda: None
+        withdrawal = withdrawals.Withdrawal(self._channels, self._outbound, common, when_taken)
         self._ask(lambda done: setattr(self, "_withdrawal", (withdrawal, done)))
         return withdrawal.taken
 
@@ -167,7 +182,7 @@ class Pipeline:
     def _run(self) -> None:
         failure = None
         try:
-            next_check = 0.0
+            next_check = next_comparison = 0.0
             while self._unanswered or self._busy:
                 self._run_once()
                 if (now := time.monotonic()) >= next_check:
@@ -176,6 +191,11 @@ class Pipeline:
                     self._tell_first_server(self.stall_reporter.look(now, self._leaving))
                     if self._timeline:
                         self._timeline.write_if_due()
+                if self.host and now >= next_comparison:
+                    next_comparison = now + _CHECK_SECONDS
+                    self.host.compare_signatures(now - _CHECK_SECONDS)
+            if self.host:
+                self.host.link.close(self._settings.timeout)
             self._link.leave()
         except JobError as error:
             cause = self._link.fail(str(error), isinstance(error, PeerLost))
@@ -188,6 +208,8 @@ class Pipeline:
         finally:
             # No kernel may still be writing to an array when its caller gets it back.
             self._tasks.stop()
+            if self.host:
+                self.host.link.close()
             if failure is not None:
                 self._on_failure(failure)
             self.failure = failure
@@ -226,14 +248,32 @@ class Pipeline:
             self._withdrawal[1].settle()
             self._withdrawal = None
         if self._leaving and self._said_goodbye is None and self._all_pushed():
-            # Said before the results are back, so that a server can tell a round that never ends.
-            self._said_goodbye = time.monotonic()
-            for server in range(len(self._link.servers)):
-                self._link.send(server, b"")
+            self._say_goodbye()
+        if self.host and self.host.has_farewells:
+            self._give_up_deserted_calls(self.host)
         if self._dropped or self._said_goodbye or self._departed:
             self._give_up_optional_calls()
         if self._departed:
             self._go_on_without_servers()
+
+    def _say_goodbye(self) -> None:
+        """Said before the results are back, so that a server can tell a round that never ends."""
+        if self.host and not self._begins_no_more:
+            self.host.say_farewell()
+        self._begins_no_more = True
+        if not any(channel.relay and channel.relay.waiting for channel in self._busy):
+            self._said_goodbye = time.monotonic()
+            for server in range(len(self._link.servers)):
+                self._link.send(server, b"")
+
+    def _give_up_deserted_calls(self, host: Host) -> None:
+        for channel in list(self._busy):
+            if (rank := host.deserter(channel)) is None:
+                continue
+            if not channel.queue[0].flags & wire.OPTIONAL:
+                raise JobError(left_early(f"worker {rank}", channel.name, channel.sequence))
+            if self._outbound.recall(channel):
+                self._refuse(self._channels.clear(channel))
 
     def _give_up_optional_calls(self) -> None:
         """Those that can have no result, since this worker or another is leaving."""
@@ -283,7 +323,7 @@ class Pipeline:
         while self._submitted:
             self._unfinished.add(operation := self._submitted[0])
             self._submitted.popleft()
-            if self._said_goodbye is not None:
+            if self._begins_no_more:
                 self._unfinished.remove(operation)
                 operation.future.settle(_too_late(operation))
             elif self._deferred is not None and operation.counted:
@@ -296,7 +336,7 @@ class Pipeline:
 
     def _advance(self, channel: Channel) -> None:
         """Begins the first call in the queue, once it has its servers and its array."""
-        if not channel.queue or channel.results_due or channel.placing or self._said_goodbye:
+        if not channel.queue or channel.results_due or channel.placing or self._begins_no_more:
             return
         operation = channel.queue[0]
         if operation.count > len(channel.servers):
@@ -315,6 +355,7 @@ class Pipeline:
         self._advance(channel)
 
     def _begin(self, channel: Channel, operation: Operation) -> None:
+        relay = channel.relay = self.host.relay_for(channel) if self.host else None
         operation.begin()
         channel.since = time.monotonic()
         channel.results_due = channel.results_unheard = operation.count - operation.first
@@ -326,6 +367,10 @@ class Pipeline:
             channel.lr = operation.lr
             channel.lr_readers = self._link.publish_lr(channel.tensor, channel.sequence, channel.lr)
         channel.marks = None
+        if self.host and relay and relay.stays_on_host:
+            channel.results_unheard = 0
+            self.host.begin(channel, relay)
+            return
         if self._timeline and isinstance(operation, Sum):
             channel.marks = self._timeline.begin(channel.name, channel.servers[: operation.count])
         signature = operation.signature
@@ -342,7 +387,10 @@ class Pipeline:
         for index, record in (operation.restores or {}).items():
             header = wire.header(wire.RESTORE, len(record), channel.tensor, index)
             self._outbound.send(channel.servers[index], header + record)
-        self._outbound.add(channel)
+        if self.host and relay:
+            self.host.begin(channel, relay)
+        else:
+            self._outbound.add(channel, operation.first, operation.count)
 
     def _leads(self, name: str) -> bool:
         """Whether this is the worker whose learning rate the servers go by."""
@@ -368,23 +416,30 @@ class Pipeline:
             if channel is None or not channel.results_due or entry.sequence != channel.sequence:
                 raise JobError(f"{self._link.servers[message.peer]} sent a result that is not due")
             channel.tally.received_bytes += wire.HEADER_BYTES + len(entry.body)
-            operation, index = channel.current, entry.partition
+            index = entry.partition
             if channel.marks:
                 if entry.kind == wire.TIMES:
                     channel.marks[index].at_server = wire.MOMENTS.unpack(entry.body)
                     continue
                 channel.marks[index].received = time.monotonic()
             channel.results_unheard -= 1
-            if operation.on_device:
-                self._for_devices.append(launches.Part(channel, index, entry.body))
-            elif channel.marks or self._tasks.has_threads:
-                decode = partial(operation.decode, index, entry.body, entry.flags)
-                if channel.marks:
-                    decode = partial(channel.marks[index].time, "decode", decode)
-                self._tasks.run(operation.cost(index), decode, partial(self._decoded, channel))
+            if self.host and channel.relay:
+                self.host.take_result(channel, index, entry.body)
             else:
-                operation.decode(index, entry.body, entry.flags)
-                self._decoded(channel)
+                self._decode(channel, index, entry.body, entry.flags)
+
+    def _decode(self, channel: Channel, index: int, payload: memoryview, flags: int = 0) -> None:
+        operation = channel.current
+        if operation.on_device:
+            self._for_devices.append(launches.Part(channel, index, payload))
+        elif channel.marks or self._tasks.has_threads:
+            decode = partial(operation.decode, index, payload, flags)
+            if channel.marks:
+                decode = partial(channel.marks[index].time, "decode", decode)
+            self._tasks.run(operation.cost(index), decode, partial(self._decoded, channel))
+        else:
+            operation.decode(index, payload, flags)
+            self._decoded(channel)
 
     def _hear(self, entry: wire.Entry) -> None:
         if entry.kind == wire.NOTE:
@@ -410,6 +465,8 @@ class Pipeline:
             return
         operation, problem = channel.current, None
         del channel.current  # it holds the caller's array
+        if self.host and channel.relay:
+            self.host.end(channel)
         channel.sequence = (channel.sequence + 1) % 2**32
         try:
             if operation.continues:

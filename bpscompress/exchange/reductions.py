@@ -19,11 +19,12 @@ def add_up(
     signature: Signature,
     partition: Partition,
     payloads: Sequence[memoryview],
+    workers: int,
     lr: float | None,
     result: memoryview,
 ) -> int:
     """Fills `result`, and returns its entry's flags."""
-    divisor = len(payloads) if signature.average and server_divides(signature) else 1
+    divisor = workers if signature.average and server_divides(signature) else 1
     if partition.holds_integers:
         total, fits = _add_integers(partition, payloads, signature.layout.dtype, divisor)
         partition.encode(total, result, None)

@@ -26,6 +26,7 @@ class Round:
     members: Sequence[int]  # the ranks that take part
     opened: float
     payloads: dict[int, memoryview] = field(default_factory=dict)  # by rank
+    carried: set[int] = field(default_factory=set)  # the ranks whose host sends for them
     lr: float | None = None
     flags: int = 0  # those that any push has
     needed: bool = False  # by a call that is not optional
@@ -46,7 +47,7 @@ class Round:
 
     def reduce(self) -> memoryview:
         """The result's entry. Any thread may run this: no other round touches the partition."""
-        payloads = [self.payloads.pop(rank) for rank in self.members]
+        payloads, self.payloads = self._in_order(), {}
         if self.partition is None:
             return self._joined(payloads)
         state, takes_back = self.partition.state, bool(self.flags & wire.TAKES_BACK)
@@ -63,7 +64,9 @@ class Round:
         began = time.monotonic()
         trial = _SOME_TRIAL if self.flags & wire.TENTATIVE else None
         state.open_round(RoundStart(takes_back, bool(self.flags & wire.EXTENDS), trial))
-        flags = reductions.add_up(self.signature, self.partition, payloads, self.lr, body)
+        flags = reductions.add_up(
+            self.signature, self.partition, payloads, len(self.members), self.lr, body
+        )
         self.summed = began, time.monotonic()
         entry[: wire.HEADER_BYTES] = self.header(len(body), flags)
         return entry
@@ -71,7 +74,8 @@ class Round:
     def share(self, entry: memoryview, rank: int) -> Bytes:
         """What one worker gets of the result's entry."""
         signature = self.signature
-        if rank == signature.root or (signature.call == SAVE and rank not in self.askers):
+        has_asked = signature.call != SAVE or rank in self.askers
+        if rank == signature.root or rank in self.carried or not has_asked:
             return self.header(0)
         return entry
 
@@ -90,12 +94,30 @@ class Round:
         same = (each for each in (own.before, own) if each and each.round == saved.round)
         self.partition.state = saved if layout.residual else next(same, saved)
 
+    def check_carried(self) -> None:
+        """Once all have pushed. Raises `ValueError` for what no worker sends."""
+        own = {wire.RANK.pack(rank) for rank in self.payloads.keys() - self.carried}
+        allowed = {b"", *own} if self.signature.call == SUM else {b""}
+        are_sound = all(bytes(self.payloads[rank][:8]) in allowed for rank in self.carried)
+        if not (own and are_sound) or self.signature.call in (SAVE, LOAD):
+            raise ValueError("no worker carries that push")
+
     def due(self) -> tuple[int, ...]:
         """The lengths that a push may have, for a call with a layout."""
         assert self.partition is not None
         if self.signature.call == SUM:
             return (self.partition.payload_size,)
         return 0, self._record.size if self.signature.call == LOAD else 1
+
+    def _in_order(self) -> list[memoryview]:
+        """A carried push is part of another's payload, or names one that it repeats."""
+        found = []
+        for rank in self.members:
+            if rank not in self.carried:
+                found.append(self.payloads[rank])
+            elif stub := self.payloads[rank]:
+                found.append(self.payloads[wire.RANK.unpack(stub)[0]])
+        return found
 
     @property
     def _record(self) -> records.RecordLayout:

@@ -91,7 +91,8 @@ class Server:
             self._flush()  # so that a long one need not be copied
         for rank in finished.traced:
             self._outbox[rank].append(finished.times(rank))
-        if finished.signature.call == SUM and len(finished.members) == len(self._link.workers):
+        receivers = len(finished.members) - len(finished.carried)
+        if finished.signature.call == SUM and receivers == len(self._link.workers):
             self._for_all.append(entry)
         else:
             for rank in finished.members:

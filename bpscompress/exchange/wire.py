@@ -11,9 +11,10 @@ from .._errors import PayloadError
 # Kinds of entry.
 DEFINE, PUSH, RESULT, RECEIPT, TIMES, NOTE, RESTORE = 1, 2, 3, 4, 5, 6, 7
 WITHDRAW, RETURNED, DROPPED, FORGET, BLOCKED, QUESTION, COUNTS = 8, 9, 10, 11, 12, 13, 14
+CHECK = 15
 # Flags of a push, the first two from rank 0 alone; of a result; and of a withdrawal.
 LR_HERE, LR_IN_FILE, TRACED, TENTATIVE, TAKES_BACK, OPTIONAL = 1, 2, 4, 8, 16, 32
-EXTENDS = 64
+EXTENDS, CARRIED = 64, 128
 OVERFLOW = 1
 SEND_BACK = 1
 
@@ -22,6 +23,7 @@ ACKNOWLEDGED_BYTES = 16384
 
 HEADER = struct.Struct("<BBxxIIIQd")
 HEADER_BYTES = HEADER.size
+RANK = struct.Struct("<I")  # the body of a carried push that repeats another
 MOMENTS = struct.Struct("<4d")  # the body of TIMES, which comes before a traced push's result
 
 

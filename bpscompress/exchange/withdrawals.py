@@ -3,7 +3,7 @@
 Only the pipeline's thread uses this.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from .._errors import Error
 from . import wire
@@ -15,8 +15,15 @@ from .outbound import Outbound
 class Withdrawal:
     """No worker may make a call meanwhile, or a round could end while a push is taken from it."""
 
-    def __init__(self, channels: Channels, outbound: Outbound, common: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        channels: Channels,
+        outbound: Outbound,
+        common: Mapping[str, int],
+        when_taken: Callable[[], None],
+    ) -> None:
         """`common` has, by name, the number of calls that every worker has made."""
+        self._when_taken = when_taken
         self.taken: list[Operation] = []  # in the order they were made, for each name
         self._channels, self._outbound, self._common = channels, outbound, common
         self._returns_due: dict[Channel, int] | None = None
@@ -29,10 +36,12 @@ class Withdrawal:
                 channel.made - len(channel.queue) < self._common[channel.name] for channel in busy
             ):
                 return False
-            self._returns_due = {each: each.results_due for each in busy if each.results_due}
+            self._returns_due = {}
             for channel in list(busy):
-                self._ask_back(channel)
+                if count := self._ask_back(channel):
+                    self._returns_due[channel] = count
                 self.taken += self._channels.clear(channel)
+            self._when_taken()
         return not self._returns_due
 
     def returned(self, channel: Channel, entry: wire.Entry) -> None:
@@ -43,17 +52,18 @@ class Withdrawal:
         if not self._returns_due[channel]:
             del self._returns_due[channel], channel.current
 
-    def _ask_back(self, channel: Channel) -> None:
-        if channel.results_due:
-            channel.tally.raw_bytes -= channel.current.raw_bytes
-            flags = 0
-            if channel.current.has_state:
-                flags, channel.current.pushed = wire.SEND_BACK, {}
-            for index, server in enumerate(channel.servers[: channel.current.count]):
-                entry = wire.header(
-                    wire.WITHDRAW, 0, channel.tensor, index, channel.sequence, flags
-                )
-                self._outbound.send(server, entry)
+    def _ask_back(self, channel: Channel) -> int:
+        """Returns the number of its pushes."""
+        if not channel.results_due:
+            return 0
+        operation, flags, pushed = channel.current, 0, channel.pushed()
+        channel.tally.raw_bytes -= operation.raw_bytes
+        if operation.has_state:
+            flags, operation.pushed = wire.SEND_BACK, operation.pushed or {}
+        for index in pushed:
+            entry = wire.header(wire.WITHDRAW, 0, channel.tensor, index, channel.sequence, flags)
+            self._outbound.send(channel.servers[index], entry)
+        return len(pushed)
 
 
 def refuse(operations: list[Operation]) -> None:

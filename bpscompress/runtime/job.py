@@ -17,6 +17,7 @@ from ..settings import APART, read_resumed, read_settings
 from . import process
 from .connection import Connection
 from .group import Group
+from .neighbours import link_neighbours
 
 _BACKENDS = ("ps", "torch")
 
@@ -60,7 +61,7 @@ class Job(Group):
         )
         engine = Engine(joined.settings, joined.link, joined.heard_of_failure, joined.server)
         super().__init__(engine, Registry(engine))
-        process.add(self)
+        self._settle_in()
 
     def __enter__(self) -> "Job":
         return self
@@ -173,7 +174,7 @@ class Job(Group):
             engine.resume(joined.settings, joined.link, joined.heard_of_failure, joined.server)
             self.registry.replace_arrays({})
             self._has_left = False
-            process.add(self)
+            self._settle_in()
             if engine.rank == 0:
                 log.info("resumed with %s", counted(engine.size, "worker"))
 
@@ -184,6 +185,15 @@ class Job(Group):
             if self.engine.pipeline.failure is None:
                 self._connection.is_at_fault = True
                 self.engine.pipeline.abort(f"stopped with {process.last_line(error)}")
+
+    def _settle_in(self) -> None:
+        process.add(self)
+        try:
+            link_neighbours(self.engine, self._connection.settings)
+        except BaseException as error:
+            self.crash(error)
+            self._leave(suspending=False)
+            raise
 
     def _leave(self, suspending: bool) -> None:
         engine, had_left = self.engine, self._has_left

@@ -34,6 +34,7 @@ JOB_VARIABLES = (
     *(f"BYTEPS_{name}" for name in ("FORCE_DISTRIBUTED", "PARTITION_BYTES", "MIN_COMPRESS_BYTES")),
     *(f"BYTEPS_TRACE_{name}" for name in ("ON", "START_STEP", "END_STEP", "DIR")),
     "BYTEPS_ENABLE_ASYNC",
+    "BPSCOMPRESS_HOST_SUM",
     *(
         f"BPSCOMPRESS_{name}"
         for name in ("TIMEOUT", "PEER_TIMEOUT", "SECRET", "INSECURE", "KERNELS", "THREADS")
@@ -69,6 +70,7 @@ class Settings(Launch):
     partition_bytes: int
     min_compress_bytes: int
     chose_threshold: bool  # the user has, so no front end lowers it
+    host_sum: bool
     timeout: float
     peer_timeout: float
     log_level: int
@@ -139,6 +141,7 @@ def read_settings(
         ),
         min_compress_bytes=variables.integer("BYTEPS_MIN_COMPRESS_BYTES", 65536, 0),
         chose_threshold=variables.text("BYTEPS_MIN_COMPRESS_BYTES") is not None,
+        host_sum=variables.flag("BPSCOMPRESS_HOST_SUM", default=True),
         timeout=variables.seconds("BPSCOMPRESS_TIMEOUT", 1800),
         peer_timeout=variables.seconds("BPSCOMPRESS_PEER_TIMEOUT", 30),
         log_level=_LOG_LEVELS[variables.choice("BYTEPS_LOG_LEVEL", tuple(_LOG_LEVELS)) or "info"],

@@ -48,6 +48,6 @@ class Variables:
             raise ConfigError(f"{name} cannot be {value!r}; {suggest(value, choices)}")
         return value and value.lower()
 
-    def flag(self, name: str) -> bool:
+    def flag(self, name: str, default: bool = False) -> bool:
         yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-        return self.choice(name, yes + no) in yes
+        return default if (word := self.choice(name, yes + no)) is None else word in yes

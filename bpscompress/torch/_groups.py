@@ -59,7 +59,9 @@ def check_shards(group: Group, named: Iterable[tuple[str, Tensor]]) -> None:
 def _ranks_of(job: Job, given: AnyGroup) -> list[int]:
     if given is None or isinstance(given, Group):
         return [*(given or job).ranks]
-    if hasattr(given, "mesh_dim_names") and hasattr(given, "get_group"):
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if isinstance(given, DeviceMesh):
         if given.ndim != 1:
             raise ConfigError(f"group= takes one dimension of a mesh, not {given.ndim}. {_RECIPE}")
         given = given.get_group()

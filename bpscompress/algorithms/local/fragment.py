@@ -56,6 +56,18 @@ class Fragment(FlatWeights):
             self.round.is_void = True
 
     @same_everywhere
+    def is_finite(self) -> bool:
+        changes = self._changes(self._codecs, np.empty(self.payload_bytes, np.uint8), writes=False)
+        return all(self._is_finite(change) for _, change in changes)
+
+    @same_everywhere
+    def average_on_host(self) -> None:
+        """Gives the workers on this host the same weights. It waits for all of them."""
+        unused = np.empty(self.payload_bytes, np.uint8)
+        for _, change in self._changes(self._codecs, unused, writes=True):
+            self._average_on_host(change)
+
+    @same_everywhere
     def encode(self) -> Array | None:
         """The payloads of this worker's change, or None if that is not finite."""
         payloads, decay = np.empty(self.payload_bytes, np.uint8), self._recipe.residual_decay

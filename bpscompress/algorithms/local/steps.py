@@ -166,6 +166,7 @@ class LocalSteps(Algorithm):
         for slot in (each for each in self._slots if each.fragment.round):
             self._apply(slot, is_late=True)
         for fragment in self._fragments:
+            self._average_on_host(fragment)
             if not fragment.send_rest():
                 self._report_fault()
                 if not fragment.send_rest():
@@ -301,7 +302,14 @@ class LocalSteps(Algorithm):
         operation = engine.sum(self.group.full_name(name), metadata, False, announce=False)
         return Handle(engine, operation, array)
 
+    def _average_on_host(self, fragment: Fragment) -> None:
+        if fragment.has_neighbours:
+            if not fragment.is_finite():
+                self._report_fault()
+            fragment.average_on_host()
+
     def _send(self, slot: _Slot, due: int) -> None:
+        self._average_on_host(slot.fragment)
         if (payloads := slot.fragment.encode()) is None:
             self._report_fault()
             payloads = slot.fragment.encode()
