@@ -8,7 +8,7 @@ from .._errors import ConfigError
 from ..algorithms import Recipe, UpdateRule
 from ..compression.parse import Params
 from ..frontend.local import settings_for_changes
-from ..frontend.options import general_keys
+from ..frontend.options import spec_for
 from ..torch._import import Optimizer
 from ..torch._step_hooks import ExchangingOptimizer
 
@@ -25,7 +25,10 @@ class Method:
 
     def __init__(self, compression_params: Params, every: Every) -> None:
         self.compression_params, self.every = compression_params, Recipe(every).every
-        (general_keys if every is None else settings_for_changes)(compression_params)
+        if every is not None:
+            settings_for_changes(compression_params)
+        else:  # any momentum will do, since only the settings are on trial
+            spec_for("compression_params", compression_params, None, UpdateRule("SGD", 0.9))
 
     def __str__(self) -> str:
         if self.every is None:

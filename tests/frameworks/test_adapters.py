@@ -145,8 +145,9 @@ def test_a_checkpoint_of_the_framework_alone_is_taken_with_a_warning(job_with, f
 def test_all_workers_stop_when_one_wishes_to(results, framework, launcher):
     first, second = results(framework, "stopping", launcher)
 
-    # Accelerate's trigger is seen at once. A vote is given a round of 3 steps, or else 1 step.
-    late = (2, 2) if framework == "accelerate" else (5, 3)
+    # Accelerate's trigger is seen at once. A vote takes 1 step, or under local steps a round of 3,
+    # among which Trainer counts the end of an epoch.
+    late = {"accelerate": (2, 2), "transformers": (4, 3), "lightning": (5, 3)}[framework]
     for own in first, second:
         assert [len(run.batches) for run in own] == [2, late[0], 4, 2, late[1], 4]
     for one, other in zip(first, second, strict=True):

@@ -75,6 +75,7 @@ def model_for(run, seen):
     sizes = {"vocab_size": 64, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2}
     config = GPT2Config(**sizes, **drops, bos_token_id=0, eos_token_id=0, use_cache=False)
     model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # so that Trainer counts only the tokens that are predicted
     assert model.lm_head.weight is model.transformer.wte.weight
     model.register_buffer("statistics", torch.ones(64))  # which DDP would send in every step
     if run.recomputes:

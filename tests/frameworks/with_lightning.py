@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from bpscompress.lightning import CompressedStrategy
 from tiny import (
     BATCH,
+    STEPS_IN_EPOCH,
     Run,
     Seen,
     flat,
@@ -70,7 +71,7 @@ def trainer_for(run, seen, callbacks=(), **more):
         "accelerator": "cpu",
         "devices": os.environ.get("TEST_DEVICES", "auto"),
         "strategy": DDPStrategy() if run.method is None else CompressedStrategy(**run.method),
-        "max_steps": run.steps,
+        "max_epochs": run.steps // STEPS_IN_EPOCH,  # under max_steps, a resume shuffles anew
         "accumulate_grad_batches": run.accumulate,
         "gradient_clip_val": 1.0,
         "limit_val_batches": int(run.saves),
@@ -135,7 +136,7 @@ def manual(fit, folder):
         trainer.validate(module, loaders(run)[1], verbose=False)
         trainer.save_checkpoint(folder / "model.ckpt")
         saved = flat_from(run, torch.load(folder / "model.ckpt")["state_dict"], "model.")
-        first, trainer.fit_loop.epoch_loop.max_steps = flat(module), 16
+        first, trainer.fit_loop.max_epochs = flat(module), 4
         trainer.fit(module, *loaders(run))
         found.append((first, saved, flat(module)))
     return found
