@@ -41,26 +41,26 @@ def work(args: argparse.Namespace, method: str, steps: int, interface: str) -> N
     watcher = TrainerCallback()
     watcher.on_step_end = mark
     rows, held_out = help_topics.load(args.model)
-    trainer = Trainer(
-        AutoModelForCausalLM.from_pretrained(args.model),
-        TrainingArguments(
-            f"{os.environ[JOB_FOLDER]}/output",
-            max_steps=steps,
-            per_device_train_batch_size=args.batch,
-            learning_rate=args.lr,
-            logging_strategy="no",
-            save_strategy="no",
-            ddp_find_unused_parameters=False,
-            disable_tqdm=True,
-            use_cpu=True,
-        ),
-        train_dataset=rows,
-        eval_dataset=held_out,
-        callbacks=[watcher],
+    arguments = TrainingArguments(
+        f"{os.environ[JOB_FOLDER]}/output",
+        max_steps=steps,
+        per_device_train_batch_size=args.batch,
+        learning_rate=args.lr,
+        logging_strategy="no",
+        save_strategy="no",
+        ddp_find_unused_parameters=False,
+        disable_tqdm=True,
+        use_cpu=True,
     )
+
+    def new_trainer() -> Trainer:
+        model = AutoModelForCausalLM.from_pretrained(args.model)
+        return Trainer(model, arguments, None, rows, held_out, callbacks=[watcher])
+
+    # A plain Trainer that has evaluated would build no DDP, and each worker would train alone.
+    before, trainer = new_trainer().evaluate()["eval_loss"], new_trainer()
     if METHODS[method] is not None:
         attach(trainer, **METHODS[method])
-    before = trainer.evaluate()["eval_loss"]
     mark()
     trainer.train()
     mark()

@@ -10,7 +10,7 @@ from ..accelerate._import import DistributedDataParallelKwargs
 from ..accelerate._setting_up import job_of, unwrapped
 from ..adapters.joining import refuse_sharding
 from ..adapters.method import Method
-from ..adapters.replicas import WITHOUT_BROADCAST, make_models_equal
+from ..adapters.replicas import WITHOUT_BROADCAST, ddp_in, make_models_equal
 from ..adapters.training import Training
 from ..adapters.votes import stop_together
 from ..adapters.wrapping import wrap
@@ -87,6 +87,8 @@ class Adapter(TrainerCallback):
         self._checkpoint = resume_from_checkpoint or None
         if resume_from_checkpoint is True:
             self._checkpoint = get_last_checkpoint(trainer.args.output_dir)
+        if self._job.size > 1 and ddp_in(trainer.model_wrapped) is None:
+            _compat.undo_preparation(trainer)
         trainer.add_callback(self)  # last, since the others may still change the model
         try:
             return plain(resume_from_checkpoint, *args, **kwargs)

@@ -216,7 +216,7 @@ def test_trainer_resumes_where_the_hosts_share_no_disk(results):
 
 
 @is_slow
-def test_trainer_trains_twice_and_then_saves_the_model_that_all_hold(results):
+def test_trainer_evaluates_trains_twice_and_then_saves_the_model_that_all_hold(results):
     for (losses, saved, weights, history), other in zip(
         *results("transformers", "twice"), strict=True
     ):

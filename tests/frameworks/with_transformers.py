@@ -129,7 +129,10 @@ def own_disks(fit, folder):
 def twice(fit, folder):
     found = []
     for method in {}, {"compression_params": "int4"}:
-        trainer = trainer_for(run := Run(folder, method, steps=4, logs=True), Seen())
+        trainer = trainer_for(
+            run := Run(folder, method, steps=4, logs=True, precision="bf16"), Seen()
+        )
+        trainer.evaluate()
         losses = [trainer.train().training_loss for _ in range(2)]
         trainer.save_model(folder / "model")
         trainer.accelerator.wait_for_everyone()
