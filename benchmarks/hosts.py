@@ -11,6 +11,7 @@ import os
 import statistics
 import time
 from contextlib import nullcontext
+from itertools import pairwise
 
 from bpscompress.bench.cluster import Process, calling, cluster, report, supervise
 from bpscompress.bench.network import free_port
@@ -45,7 +46,7 @@ def work(way: str, steps: int, interface: str) -> None:
             marks.append((time.perf_counter(), meter.read()))
     times, sent = zip(*marks[WARM_UP - 1 :], strict=True)
     if bps.rank() == 0:
-        seconds = statistics.median(b - a for a, b in zip(times, times[1:], strict=False))
+        seconds = statistics.median(b - a for a, b in pairwise(times))
         report(seconds=seconds, sent=(sent[-1] - sent[0]) / steps)
     bps.shutdown()
 

@@ -171,6 +171,20 @@ def test_the_script_with_local_steps_trains_and_each_recipe_is_accepted(jobs):
     assert [ratio > 45 for ratio in figures("{} times fewer", done.stdout)] == [True, True]
 
 
+@pytest.mark.slow("pytorch")
+def test_the_sharded_script_trains(jobs):
+    page = ROOT / "docs/sharding.md"
+    (jobs.cwd / "train.py").write_text(blocks(page, "python")[0])
+    (command,) = commands(page, "torchrun")
+    command[1:2] = "--master-addr", "127.0.0.1", "--master-port", str(free_port())
+
+    done = jobs.call(command, PATH=PATH, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
+
+    assert done.returncode == 0, done.stderr
+    assert [loss < 0.1 for loss in figures("loss {}", done.stdout)] == [True] * 4
+    assert [ratio > 45 for ratio in figures("{} times fewer", done.stdout)] == [True] * 4
+
+
 @pytest.mark.slow("gluon")
 def test_the_gluon_pages_script_trains(jobs):
     output = run_first_script(jobs, GLUON_PAGE)

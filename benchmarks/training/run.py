@@ -131,6 +131,9 @@ def measure(args: argparse.Namespace, method: str, seed: int) -> list[Record]:
         processes = []
         for rank, host in enumerate(hosts.workers):
             env = {"GLOO_SOCKET_IFNAME": host.interface, "BENCH_ADDRESS": host.address}
+            machine, local_rank = divmod(rank, args.per_host)
+            env |= {"GROUP_RANK": str(machine), "GROUP_WORLD_SIZE": str(workers // args.per_host)}
+            env |= {"LOCAL_RANK": str(local_rank), "LOCAL_WORLD_SIZE": str(args.per_host)}
             processes.append(Process(f"worker {rank}", host, call(rank, host.interface), env))
         supervise(processes, points.append)
     return points
@@ -176,6 +179,7 @@ def main() -> None:
     parser.add_argument("--task", choices=TASKS, default="english")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--servers", type=int, default=0, help="for local steps")
+    parser.add_argument("--per-host", type=int, default=1, help="how many sum first, on loopback")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--steps", type=int, help="in place of the task's")
     parser.add_argument("--batch", type=int, help="in place of the task's")
@@ -194,6 +198,8 @@ def main() -> None:
             parser.error(str(error))
     if args.round_trip and not args.link:
         parser.error("--round-trip needs --link")
+    if args.per_host != 1 and (args.link or args.servers or args.workers % args.per_host):
+        parser.error("--per-host must divide --workers, and goes with neither --link nor --servers")
     os.environ.setdefault("BPSCOMPRESS_TIMEOUT", "7200")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # or a worker that is alone would take more
 

@@ -6,7 +6,8 @@ from argparse import Namespace
 from .._errors import ConfigError
 from ..algorithms.local.recipe import AUTO, CODEC
 from ..compression.spec import PLAIN, Spec
-from ..settings import read_settings
+from ..compression.threshold import lowered_threshold
+from ..settings import Settings, read_settings
 from . import advice_text, snippets
 from .advice_text import Row, Scaled
 from .choice import FOR_ACCURACY, Advisor, Needs, embeddings
@@ -15,7 +16,7 @@ from .local_prediction import CHANGES, LocalPredictor, Rounds, batches_to_accumu
 from .prediction import Cuts, Setup
 from .presets import chosen_codecs
 from .report import JobSummary, Report
-from .shapes import describe_model, total_bytes, total_elements
+from .shapes import Tensors, describe_model, total_bytes, total_elements
 from .speeds import measure_arithmetic, measure_kernels, measure_transport
 from .units import figure, link_text
 
@@ -33,7 +34,7 @@ def run(args: Namespace) -> int:
     with report.progress(len(codecs) + 1 + needs.has_local_steps):
         report.begin("timing a short job")
         transport = measure_transport(not args.no_secret, loopback=args.link is None)
-        usual = Cuts(settings.partition_bytes, settings.min_compress_bytes)
+        usual = Cuts(settings.partition_bytes, _threshold(tensors, settings, needs))
         advisor, elements = (
             Advisor(tensors, usual, args.compute, transport),
             total_elements(tensors),
@@ -130,6 +131,13 @@ def _accumulating(
         objection="fewer steps",
         batches=batches,
     )
+
+
+def _threshold(tensors: Tensors, settings: Settings, needs: Needs) -> int:
+    usual = settings.min_compress_bytes
+    if settings.chose_threshold or needs.framework not in ("pytorch", "ddp"):
+        return usual
+    return lowered_threshold([total_bytes({"": each}) for each in tensors.values()], usual) or usual
 
 
 def _candidates(typed: list[str] | None, needs: Needs) -> dict[Spec, str]:

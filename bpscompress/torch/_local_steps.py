@@ -18,6 +18,7 @@ from ..runtime.job import Job
 from . import _compat
 from ._groups import AnyGroup, check_shards, group_of
 from ._import import DDP, Optimizer, Tensor, torch, uncompiled
+from ._moments import drop_mixed_momenta
 from ._owners import any_exchanged
 from ._packing import KEY, Packed, pack, packed_in, unpack
 from ._parameters import OptimizerView, TorchParameter, check_optimizer, find_groups, params_of
@@ -209,6 +210,8 @@ class LocalSteps:
     def _start(self) -> None:
         model, job, step = _unwrapped(self._model), _joined(), self.step
         reshard(model)
+        for optimizer in self._optimizers:
+            drop_mixed_momenta(optimizer)
         check_shards(group := self._group, model.named_parameters())
         run = LocalRun(job, self._recipe, all(map(has_rates, self._optimizers)), group)
         self._parameters = {}
@@ -333,6 +336,8 @@ def _before_load(module: torch.nn.Module, *_: object) -> None:
 
 
 def _after_load(owner: torch.nn.Module | Optimizer, *_: object) -> None:
+    if isinstance(owner, Optimizer):
+        drop_mixed_momenta(owner)
     for run in _runs_of(owner):
         run.after_write()
 

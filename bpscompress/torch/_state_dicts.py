@@ -13,6 +13,7 @@ from ..checkpoint.arrays import Arrays
 from . import _compat, _sgd
 from ._gradients import Gradients
 from ._import import Optimizer
+from ._moments import drop_mixed_momenta
 from ._owners import owners_of
 from ._packing import KEY, Packed, is_empty, pack, unpack
 from ._parameters import params_of
@@ -77,6 +78,8 @@ def _into_optimizer(optimizer: Optimizer, packed: object) -> None:
     else:
         for gradients in owners_of(optimizer):
             gradients.updates.consider(optimizer, for_good=False)
+            if gradients.updates:
+                drop_mixed_momenta(optimizer)
         load(*_names(optimizer), packed)
 
 

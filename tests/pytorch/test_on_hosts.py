@@ -66,7 +66,7 @@ def test_adam_learns_and_each_workers_state_dict_resumes_with_the_same_bits(two,
 def test_one_workers_update_that_is_not_finite_spares_its_neighbour(two):
     def work():
         optimizer = torch.optim.Adam((net := n.mlp()).parameters(), 0.01)
-        optimizer = n.wrapped(net, optimizer, compression_params="topk k=100%")
+        optimizer = n.wrapped(net, optimizer, compression_params="topk k=50%")
         n.train(net, optimizer, 2)
         if bps.rank() == 1:
             optimizer.state[net[0].weight]["exp_avg"][0, 0] = torch.nan

@@ -33,8 +33,10 @@ def network(seed=0):
     return net
 
 
-def islands():
-    return init_device_mesh("cpu", (bps.size() // 2, 2), mesh_dim_names=("replicate", "shard"))
+def islands(size=2):
+    return init_device_mesh(
+        "cpu", (bps.size() // size, size), mesh_dim_names=("replicate", "shard")
+    )
 
 
 def sharded(net, mesh):
@@ -128,8 +130,8 @@ def test_local_steps_match_one_process_and_lend_the_agreed_weights(two):
         assert before == after != agreed
 
 
-def resumable(way, folder, steps, load=False, **planner):
-    net = sharded(network(), mesh := islands())
+def resumable(way, folder, steps, load=False, island=2, **planner):
+    net = sharded(network(), mesh := islands(island))
     optimizer, group = torch.optim.AdamW(net.parameters(), 0.01), mesh["replicate"]
     if way == "gradients":
         optimizer = n.sgd(net, momentum=0.9)
@@ -171,6 +173,18 @@ def test_a_distributed_checkpoint_resumes_with_more_islands(two, tmp_path, way):
     assert len({weights.tobytes() for weights, _ in found}) == 1
     start = n.weights(network())
     assert np.linalg.norm(found[0][0] - expected) < 0.6 * np.linalg.norm(start - expected)
+
+
+@pytest.mark.slow("pytorch")
+@pytest.mark.parametrize("way", ["local", "gradients", "updates"])
+def test_with_islands_of_another_size_it_goes_on_from_the_model(two, tmp_path, way):
+    (unbroken, _), *_ = two.run(lambda: resumable(way, tmp_path, range(7)), 4)
+    options = {"load": True, "island": 1, "allow_partial_load": True}
+    (found, loss), (other, _) = two.run(lambda: resumable(way, tmp_path, range(4, 7), **options))
+    assert_array_equal(found, other)
+    assert loss < n.loss_of(network(), *n.batch(99, size=500))
+    start = n.weights(network())
+    assert abs(found - start).max() < 2 * abs(unbroken - start).max()  # no step is out of scale
 
 
 def test_the_state_is_as_sharded_as_the_parameters(two):
