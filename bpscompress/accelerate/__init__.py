@@ -76,6 +76,7 @@ class Attachment:
         optimizers: list[Optimizer],
     ) -> None:
         self._accelerator, job = accelerator, job_of(accelerator, _REMEDY)
+        self._earlier_error = sys.exc_info()[1]  # all of this may run in an `except` block
         if job.rank == 0 and any(each.state for each in optimizers):
             log.warning(
                 "the optimizer has state already. If load_state() gave it that, call attach() "
@@ -140,7 +141,7 @@ class Attachment:
         plain({**values, **self._training.figures()}, *args, **kwargs)
 
     def _end_training(self, plain: Callable[[], None]) -> None:
-        if (error := sys.exc_info()[1]) is None:
+        if (error := sys.exc_info()[1]) is None or error is self._earlier_error:
             self.finish()
         elif self._training.is_running:  # in a `finally`, where the others may never come
             self._lending.close()

@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from .._errors import ConfigError
 from .._log import listed, log
+from ..algorithms import Recipe
 from ..algorithms.replicas import check_same
+from ..frontend.local import LocalRun
 from ..runtime.job import Job
 from ..torch._import import Optimizer, torch, uncompiled
 from ..torch._local_steps import LocalSteps
@@ -35,6 +37,7 @@ class Training:
         if asked.is_open and job.rank == 0:
             kinds = listed(dict.fromkeys(type(each).__name__ for each in optimizers))
             log.info("for %s, the adapter has chosen %s", kinds, method)
+        LocalRun(job, Recipe()).forget()  # only the framework's checkpoint is to be resumed from
         self._sent_before, self._dense_bytes = job.stats().sent_bytes, 0
         self._sync: LocalSteps | None = None
         self._hook: Hook | None = None
@@ -105,7 +108,7 @@ class Training:
     def _compress_gradients(self, method: Method, model: torch.nn.Module) -> None:
         if (ddp := ddp_in(model)) is not None:
             make_models_equal(self.job, model)
-            self._hook = hook_of(ddp, method.compression_params, self._optimizers)
+            self._hook = hook_of(self.job, ddp, method.compression_params, self._optimizers)
         elif self.job.size > 1:
             raise ConfigError(
                 "gradients are exchanged through DDP, but the model is a plain "

@@ -195,6 +195,11 @@ class LocalRun:
         for each in self._algorithms:
             each.step = each.step or step
 
+    def forget(self) -> None:
+        """In place of `start`, drops what earlier runs or their checkpoints have left for it."""
+        self.job.registry.drop_arrays(self._full_label)
+        self._release(keeps_loaded=False)
+
     def _release(self, keeps_loaded: bool) -> None:
         """Clears the label's state, here and on the servers."""
         registry = self.job.registry

@@ -26,8 +26,21 @@ def watch_loops(
     return undo
 
 
-def skip_broadcasts(trainer: Trainer) -> Callable[[], None]:
-    """Before each batch, all workers wait to hear whether rank 0 has had SIGTERM. That takes a
-    round trip, and no setting turns it off. A worker that stops tells the others anyway."""
-    loop, name = trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"
-    return wrap(loop, name, lambda _: None) if hasattr(loop, name) else lambda: None
+class Sigterm:
+    """Lightning spreads the news of SIGTERM with a broadcast before each batch, which takes a round
+    trip, and no setting turns that off. This holds the signal back until the workers have voted."""
+
+    def __init__(self, trainer: Trainer, undo: ExitStack) -> None:
+        self._trainer, self.has_come = trainer, False
+        undo.callback(wrap(trainer._signal_connector, "_sigterm_notifier_fn", self._note))
+        undo.callback(
+            wrap(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda _: None)
+        )
+
+    def pass_on(self) -> None:
+        self._trainer._signal_connector.received_sigterm = True
+
+    def _note(self, plain: object, signal: int, frame: object) -> None:
+        if not self.has_come and (launcher := self._trainer.strategy.launcher):
+            launcher.kill(signal)
+        self.has_come = True

@@ -1,8 +1,9 @@
 """Lightning's DDP strategy, with a compressed exchange."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 from ._import import Callback, DDPStrategy, LightningModule, Trainer  # isort: split
@@ -13,7 +14,7 @@ from ..adapters.joining import join, place_among_servers
 from ..adapters.method import Every, Method
 from ..adapters.replicas import WITHOUT_BROADCAST, make_models_equal
 from ..adapters.training import Training
-from ..adapters.votes import stop_together
+from ..adapters.votes import Votes, stop_together
 from ..compression.parse import Params
 from ..runtime.default import default_job, is_initialized
 from ..torch import _process_group
@@ -84,6 +85,7 @@ class CompressedStrategy(DDPStrategy):
             super().setup(trainer)
             if self._method.for_optimizers(self.optimizers).every is not None:
                 self.model = self.lightning_module  # DDP would only hold a copy of the gradients
+            self._sigterm = _compat.Sigterm(trainer, self._watching)
             trainer.callbacks.insert(0, first := _First(self))
             self._watching.callback(trainer.callbacks.remove, first)
         else:  # as in the base class, which would broadcast the whole model
@@ -104,7 +106,6 @@ class CompressedStrategy(DDPStrategy):
             with saving.unpacked(job, loaded[_KEY]) as folder:
                 training.load(folder, self._scaler)
         self._watching.enter_context(_compat.watch_loops(trainer, self._after_batch, self._decide))
-        self._watching.callback(_compat.skip_broadcasts(trainer))
 
     def on_validation_end(self) -> None:
         self._validating.close()
@@ -146,15 +147,20 @@ class CompressedStrategy(DDPStrategy):
         return getattr(self.precision_plugin, "scaler", None)
 
     def _after_batch(self) -> None:
-        if (training := self._training) and training.is_running:
-            trainer = self._module.trainer
-            lag = training.lag * trainer.accumulate_grad_batches
-            (trainer.should_stop,) = training.votes.soon([trainer.should_stop], lag)
+        if self._training:
+            lag = self._training.lag * self._module.trainer.accumulate_grad_batches
+            self._vote(partial(Votes.soon, lag=lag))
 
     def _decide(self) -> None:
-        if (training := self._training) and training.is_running:
+        self._vote(Votes.now)
+
+    def _vote(self, vote: Callable[[Votes, list[bool]], list[bool]]) -> None:
+        if self._training and self._training.is_running:
             trainer = self._module.trainer
-            (trainer.should_stop,) = training.votes.now([trainer.should_stop])
+            wishes = [trainer.should_stop, self._sigterm.has_come]
+            trainer.should_stop, is_terminated = vote(self._training.votes, wishes)
+            if is_terminated:
+                self._sigterm.pass_on()
 
 
 class _First(Callback):

@@ -173,7 +173,8 @@ class Buckets:
             parameters = [*self.gradients.parameters.values()]
             self.gradients.begin()
             used = (parameter.tensor in self._used for parameter in parameters)
-            missing, _ = self.gradients.averaging.missing(parameters, used)
+            with self.gradients.waiting():
+                missing, _ = self.gradients.averaging.missing(parameters, used)
             self._used.difference_update(parameter.tensor for parameter in self._sent)
             for parameter in filter(idle.__contains__, missing):
                 self._start(parameter, idle[parameter])

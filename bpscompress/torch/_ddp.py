@@ -41,6 +41,8 @@ class HookState:
         >>> model.register_comm_hook(state, bps.compression_hook)
     """
 
+    _label = ""  # what the gradients' names begin with, in place of a number
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -61,7 +63,13 @@ class HookState:
         if any_exchanged((param for _, param in named), by_hooks_too=False):
             raise ConfigError(f"this model has a DistributedOptimizer already. {REMEDY}")
         gradients = Gradients(
-            named, keys, lambda: optimizer, grad_scaler, Accumulation(), ddp.process_group
+            named,
+            keys,
+            lambda: optimizer,
+            grad_scaler,
+            Accumulation(),
+            ddp.process_group,
+            self._label,
         )
         for _, param in named:
             set_owner(param, gradients)

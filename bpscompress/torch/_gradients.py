@@ -3,8 +3,10 @@
 `Passes` decides when each one goes for an optimizer, and `Buckets` does so for DDP's hook.
 """
 
+import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import ref
@@ -45,6 +47,7 @@ class Gradients:
         grad_scaler: GradScaler | None,
         accumulation: Accumulation,
         group: AnyGroup,
+        label: str = "",
     ) -> None:
         if grad_scaler is not None and not hasattr(grad_scaler, "get_scale"):
             raise ConfigError(f"grad_scaler must be a GradScaler, not {type(grad_scaler).__name__}")
@@ -54,7 +57,7 @@ class Gradients:
         sizes = trained_bytes(param for _, param in named)
         self._view = OptimizerView(optimizer, with_threshold(settings, self.job.engine, sizes))
         self.taken_momenta = self._view.taken_momenta
-        self._reservation, self.parameters = name_in_job(self.job, named, self._view)
+        self._reservation, self.parameters = name_in_job(self.job, named, self._view, label)
         self.label: str = self._reservation.names
         self.averaging = GradientAveraging(self.group, self.label)
         self.pending = PendingResults(self.averaging)
@@ -65,6 +68,7 @@ class Gradients:
 
         self.passes: ref[Passes] | None = None  # if these are a `DistributedOptimizer`'s
         self.current: StepExchange | None = None
+        self.waited = 0.0  # seconds
         self.exchanged = False  # since the last step, and with no further pass
         self.last_stepper: ref[Optimizer] | None = None
         self._scaler, self._was_given_scaler = grad_scaler, grad_scaler is not None
@@ -179,13 +183,20 @@ class Gradients:
 
     def finish(self) -> StepExchange:
         step, self.current = self.begin(), None
-        self.averaging.wait()
-        if own := {k.tensor: x for k, x in step.under_way.items() if k.tensor in self.updates}:
-            self.updates.passes_ended(own)
+        with self.waiting():
+            self.averaging.wait()
+            if own := {k.tensor: x for k, x in step.under_way.items() if k.tensor in self.updates}:
+                self.updates.passes_ended(own)
         for parameter, result in step.under_way.items():
             self.pending.add(parameter, result, is_own=parameter.tensor in own)
         self.exchanged |= bool(step.under_way)
         return step
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.waited += time.monotonic() - began
 
     def dense(self, gradient: Tensor, asked: bool = False) -> Tensor:
         if gradient.layout == torch.strided:

@@ -136,16 +136,16 @@ def find_groups(optimizer: Optimizer | None, parameters: Mapping[Tensor, TorchPa
 
 
 def name_in_job(
-    job: Job, named: Sequence[tuple[str, Tensor]], optimizer: OptimizerView
+    job: Job, named: Sequence[tuple[str, Tensor]], optimizer: OptimizerView, label: str = ""
 ) -> tuple[reservations.Reservation, dict[Tensor, TorchParameter]]:
-    """Gives the model a number in the job, and its parameters names that begin with it."""
+    """Gives the parameters names that begin with the label, or else with a number for the model."""
     parameters = {param: TorchParameter(name, param, optimizer) for name, param in named}
     find_groups(optimizer.get(), parameters)
     for parameter in parameters.values():
         parameter.compression_so_far()  # bad settings fail before a number is used up
     identity = "torch", *(name for name, _ in named)
     reservation = reservations.reserve(
-        job, identity, lambda: str(job.engine.next_number("wrapper"))
+        job, identity, lambda: label or str(job.engine.next_number("wrapper"))
     )
     for parameter in parameters.values():
         parameter.name = f"{reservation.names}/{parameter.name}"

@@ -65,7 +65,8 @@ def applying(optimizer: Optimizer) -> None:
 
 def applied(optimizer: Optimizer) -> None:
     for gradients in owners_of(optimizer):
-        gradients.updates.after_step(optimizer)
+        with gradients.waiting():
+            gradients.updates.after_step(optimizer)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ RESUMES += [f"resume_{what}_{way}" for what in ("fp16", "lora") for way in ("loc
 OWN = {
     "transformers": ["best_model", "own_disks", "twice"],
     "accelerate": ["by_mode"],
-    "lightning": ["manual"],
+    "lightning": ["manual", "callbacks", "sigterm"],
 }
 MORE = [*RESUMES, "resume_without_us", "stopping", "all_raise"]
 WITHOUT_SERVERS = ["resume_local", "resume_gradients", "local_steps", "stopping", "all_raise"]
@@ -240,6 +240,19 @@ def test_lightning_trains_with_two_optimizers_by_hand_and_fits_again(results):
         assert_all_equal(first, saved, other[0])
         assert_all_equal(second, other[2])
         assert not np.array_equal(first, second)
+
+
+@is_slow
+def test_lightnings_early_stopping_and_its_averaged_metrics_work(results):
+    (steps, metric, weights), other = results("lightning", "callbacks")
+
+    assert (steps, metric) == (8, other[1])
+    assert_all_equal(weights, other[2])
+
+
+@is_slow
+def test_under_lightning_one_workers_sigterm_has_all_save_and_stop(results):
+    assert results("lightning", "sigterm") == [[2, 2, True]] * 2
 
 
 REFUSALS = {

@@ -1,8 +1,9 @@
 import os
+import signal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
@@ -50,7 +51,8 @@ class Module(LightningModule):
         return loss
 
     def validation_step(self, batch):
-        self.model(**batch)
+        self.log("held_out", self.model(**batch).loss, sync_dist=True)
+        self.log("own", float(self.global_step if rank() else -self.global_step))
 
     def on_train_batch_end(self, *_):
         if self.run.after_step and self.run.after_step(self.global_step):
@@ -140,6 +142,35 @@ def manual(fit, folder):
         trainer.fit(module, *loaders(run))
         found.append((first, saved, flat(module)))
     return found
+
+
+def callbacks(fit, folder):
+    """Only rank 1's metric gets worse."""
+    run, seen = Run(folder, {}, steps=16, saves=True), Seen()
+    trainer = trainer_for(run, seen, [EarlyStopping("own", patience=1)])
+    trainer.fit(module := Module(run, seen), *loaders(run))
+    return trainer.global_step, float(trainer.callback_metrics["held_out"]), flat(module)
+
+
+def sigterm(fit, folder):
+    """Only rank 1 gets it. The step at which the workers stop and save, if they do."""
+
+    def signal_once(step):
+        if step == 1 and rank() == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    run, seen = Run(folder, {}, after_step=signal_once), Seen()
+    saver = ModelCheckpoint(folder, "stopped", save_on_exception=True)
+    trainer = trainer_for(run, seen, [saver], enable_checkpointing=True)
+    try:
+        trainer.fit(Module(run, seen), *loaders(run))
+    except SystemExit:
+        saved = torch.load(folder / "stopped.ckpt")
+        return (
+            trainer.global_step,
+            saved["global_step"],
+            "bpscompress.state" in saved["bpscompress"],
+        )
 
 
 def refusals(fit, folder):
