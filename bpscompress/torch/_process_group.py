@@ -4,14 +4,16 @@ has no other, and Gloo would open ports that the secret does not guard."""
 # PyTorch's stubs lack the constructor without a store, and list short forms that never get here.
 # mypy: disable-error-code="call-arg, override"
 
+from functools import partial
+
 from .._errors import ConfigError
 from ..algorithms.replicas import digest
 from ..runtime.default import default_job, init
 from ..runtime.job import Job
 from ..settings import RankInfo
 from . import _compat, _functions
-from ._import import Tensor, dist
-from ._tensors import TorchTensor
+from ._import import Tensor, dist, uncompiled
+from ._tensors import InPlace, TorchTensor
 
 _NAME = "bpscompress"
 _WORTH_COMPARING = 1 << 20  # bytes. DDP broadcasts a pretrained model that all workers have
@@ -34,18 +36,19 @@ class _Group(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return _NAME
 
+    @uncompiled
     def allreduce(
         self, tensors: list[Tensor] | Tensor, options: object = dist.ReduceOp.SUM
     ) -> dist.Work:
         """DDP also calls the short form, with one tensor and at most the operation."""
-        self._join()
+        engine, name = self._join().engine, "torch.distributed/all_reduce()"
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         op = getattr(options, "reduceOp", options)
         for tensor in tensors:
             if op == dist.ReduceOp.SUM or op == dist.ReduceOp.AVG:
-                _functions.allreduce_(
-                    tensor, op == dist.ReduceOp.AVG, "torch.distributed/all_reduce()"
-                )
+                # The log is not to conclude from a metric that nothing is compressed.
+                total = partial(engine.sum, name, average=op == dist.ReduceOp.AVG, announce=False)
+                InPlace(engine, name, tensor, total).wait()
             elif op == dist.ReduceOp.MAX or op == dist.ReduceOp.MIN:
                 each = _functions.allgather(tensor.detach()[None], "torch.distributed/extreme()")
                 tensor.detach().copy_(each.amax(0) if op == dist.ReduceOp.MAX else each.amin(0))
@@ -53,12 +56,14 @@ class _Group(dist.ProcessGroup):
                 raise ConfigError("in a job with servers, all_reduce takes SUM, AVG, MAX or MIN")
         return _compat.finished_work(tensors)
 
+    @uncompiled
     def broadcast(self, tensors: list[Tensor], options: dist.BroadcastOptions) -> dist.Work:
         job = self._join()
         for tensor in (each for each in tensors if not _is_known_to_all(job, each)):
             _functions.broadcast_(tensor, options.rootRank, "torch.distributed/broadcast()")
         return _compat.finished_work(tensors)
 
+    @uncompiled
     def allgather(
         self, outputs: list[list[Tensor]], tensors: list[Tensor], _: object = None
     ) -> dist.Work:
@@ -69,12 +74,14 @@ class _Group(dist.ProcessGroup):
                 target.copy_(each)
         return _compat.finished_work(outputs)
 
+    @uncompiled
     def all_gather_single(self, output: Tensor, tensor: Tensor, _: object = None) -> dist.Work:
         self._join()
         gathered = _functions.allgather(tensor.detach()[None], "torch.distributed/all_gather()")
         output.detach().copy_(gathered.reshape(output.shape))
         return _compat.finished_work([output])
 
+    @uncompiled
     def barrier(self, opts: object = None) -> dist.Work:
         self._join().barrier()
         return _compat.finished_work([])

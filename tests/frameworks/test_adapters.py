@@ -15,7 +15,7 @@ QUICK = ["local_steps", "no_codec", "defaults", "resume_local", "resume_gradient
 RESUMES = ["resume_updates", "resume_momentum", "resume_bf16"]
 RESUMES += [f"resume_{what}_{way}" for what in ("fp16", "lora") for way in ("local", "gradients")]
 OWN = {
-    "transformers": ["best_model", "own_disks", "twice"],
+    "transformers": ["best_model", "own_disks", "twice", "interrupted"],
     "accelerate": ["by_mode"],
     "lightning": ["manual", "callbacks", "sigterm"],
 }
@@ -223,6 +223,14 @@ def test_trainer_evaluates_trains_twice_and_then_saves_the_model_that_all_hold(r
         assert losses[1] < losses[0]
         assert_all_equal(saved, weights, other[2])
         assert [each["bpscompress/ratio"] > 4 for each in history] == [True, True]
+
+
+@is_slow
+def test_an_interrupted_trainer_holds_the_agreed_weights(results):
+    (step, weights), (_, others) = results("transformers", "interrupted")
+
+    assert step == 5
+    assert_all_equal(weights, others)
 
 
 @is_slow

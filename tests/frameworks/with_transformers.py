@@ -1,4 +1,5 @@
 import shutil
+from contextlib import suppress
 from unittest import mock
 
 from safetensors.torch import load_file
@@ -140,6 +141,17 @@ def twice(fit, folder):
         trainer.accelerator.wait_for_everyone()
         found.append((losses, saved, flat(trainer.model), trainer.state.log_history))
     return found
+
+
+def interrupted(fit, folder):
+    def interrupt(step):
+        if step == 5:
+            raise KeyboardInterrupt
+
+    trainer = trainer_for(Run(folder, {}, after_step=interrupt), Seen())
+    with suppress(KeyboardInterrupt):
+        trainer.train()
+    return trainer.state.global_step, flat(trainer.model)
 
 
 def refusals(fit, folder):
