@@ -108,6 +108,15 @@ def resume_without_us(fit, folder):
     return plain, *(fit(replace(run, method=each, saves=False)) for each in methods)
 
 
+def resume_otherwise(fit, folder):
+    """With another codec, with the other method, and with the first method again."""
+    run, found = Run(folder, GRADIENTS, saves=True), []
+    checkpoint = fit(run).checkpoint
+    for method in {"compression_params": "int8"}, LOCAL, GRADIENTS:
+        found.append(fit(replace(run, method=method, saves=False, resume=checkpoint, seed=1)))
+    return found
+
+
 def resume_elsewhere(fit, folder):
     """From the checkpoints that a job of another size has left beside this one's folder."""
     found = []

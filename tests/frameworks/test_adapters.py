@@ -19,7 +19,7 @@ OWN = {
     "accelerate": ["by_mode"],
     "lightning": ["manual", "callbacks", "sigterm"],
 }
-MORE = [*RESUMES, "resume_without_us", "stopping", "all_raise"]
+MORE = [*RESUMES, "resume_without_us", "resume_otherwise", "stopping", "all_raise"]
 WITHOUT_SERVERS = ["resume_local", "resume_gradients", "local_steps", "stopping", "all_raise"]
 
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -137,6 +137,17 @@ def test_a_checkpoint_of_the_framework_alone_is_taken_with_a_warning(job_with, f
     assert_allclose(without_codec.weights, plain.weights, atol=1e-6)
     assert_all_equal(local.weights, other.weights)
     assert np.abs(local.weights - plain.weights).mean() < np.abs(plain.saved - plain.weights).mean()
+
+
+@is_slow
+@each_framework
+def test_a_run_may_resume_with_another_codec_or_method(results, framework):
+    first, second = results(framework, "resume_otherwise")
+
+    for one, other in zip(first, second, strict=True):
+        assert_all_equal(one.weights, other.weights)
+        assert len(one.batches) == 4
+        assert np.corrcoef(one.weights, first[-1].weights)[0, 1] > 0.99
 
 
 @is_slow
