@@ -10,6 +10,7 @@ import numpy as np
 
 from .._errors import Error
 from ..compression import _kernels, cuda
+from ..compression.dtypes import Floats
 from ..compression.partition import Array, Partition
 from ..compression.state import RoundStart, State, TentativeRound
 from ..device.arrays import DeviceArray
@@ -131,6 +132,7 @@ class Sum(Operation):
         self._overflowed = False
         self._out: Array | None = None
         self._totals: dict[int, Array] = {}  # what was encoded for the host, until its result
+        self._own_states: dict[int, State] = {}  # from before `take_over`, as long
 
     def build_on_state(
         self, trial: TentativeRound | None, unsent: dict[str, dict[int, Bytes]]
@@ -164,7 +166,7 @@ class Sum(Operation):
             self.flags &= wire.OPTIONAL
             self.flags |= wire.TAKES_BACK * start.takes_back | wire.EXTENDS * start.extends
             self.flags |= wire.TENTATIVE * bool(self.trial)
-            self.restores = self._unsent.get(self.signature.name)
+            self.restores, self._own_states = self._unsent.get(self.signature.name), {}
 
     def states_before(self) -> Iterator[State]:
         """Each partition's, for a round that was withdrawn after it had been pushed."""
@@ -174,6 +176,8 @@ class Sum(Operation):
         for index, each in enumerate(self.partitions):
             if index not in self.pushed:  # its host's other workers had not all made the call
                 yield each.state.kept
+            elif index in self._own_states:
+                yield self._own_states[index]
             elif self.trial:
                 yield each.state.before or each.state
             elif not self.pushed[index]:  # another worker carries it
@@ -227,6 +231,13 @@ class Sum(Operation):
     def elements(self, index: int) -> Array:
         return self._flat[self.partitions[index].span]
 
+    def take_over(self, index: int, momentum: Floats | None, residual: Floats | None) -> None:
+        """Another worker's. It keeps them until the result, so a withdrawal must leave them out."""
+        state = self.partitions[index].state
+        if index not in self._own_states:
+            self._own_states.setdefault(index, State()).become(state.kept)
+        state.add(momentum, residual)
+
     def encode_total(self, index: int, payload: memoryview, total: Array) -> None:
         """In place of `encode`, for the sum of the scaled elements of all workers on this host."""
         divisor = self._workers if self.stays_on_host and self.signature.average else 1
@@ -244,6 +255,7 @@ class Sum(Operation):
     def decode(self, index: int, payload: memoryview, flags: int) -> None:
         partition = self.partitions[index]
         self._totals.pop(index, None)
+        self._own_states.pop(index, None)
         out = (self._flat if self._out is None else self._out)[partition.span]
         if not partition.decode(payload, out, self._divisor, self._postscale):
             partition.state.restart()

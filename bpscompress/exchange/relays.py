@@ -137,7 +137,7 @@ class SumRelay(Relay):
 
     def _add_up(self, index: int, parts: dict[int, Part]) -> Array:
         """In rank order, so that the sum is the same whoever carries it."""
-        own, state = self._sum.elements(index), self._sum.partitions[index].state
+        own = self._sum.elements(index)
         wide = np.dtype("float64" if own.dtype == np.float64 else "float32")
         terms = {self.rank: (own, self._sum.prescale)}
         for rank, (scale, flags, (data,)) in sorted(parts.items()):
@@ -145,7 +145,8 @@ class SumRelay(Relay):
             for flag in (_MOMENTUM, _RESIDUAL):
                 held.append(np.frombuffer(data, np.float32, own.size) if flags & flag else None)
                 data = data[4 * own.size :] if flags & flag else data
-            state.add(*held)
+            if flags:
+                self._sum.take_over(index, *held)
             terms[rank] = np.frombuffer(data, own.dtype), scale
         pairs = (terms[rank] for rank in self.members)
         scaled = (x if scale == 1 else x.astype(wide) * wide.type(scale) for x, scale in pairs)
@@ -162,7 +163,7 @@ def relay_for(operation: Operation, members: Sequence[int], rank: int) -> Relay 
     if isinstance(operation, Broadcast) and operation.signature.root not in members:
         return Relay(operation, members, rank)
     if isinstance(operation, Sum) and is_float((layout := operation.signature.layout).dtype):
-        is_tiny = layout.spec == PLAIN and operation.raw_bytes <= _TINY_BYTES
+        is_tiny = layout.spec == PLAIN and layout.size * layout.dtype.itemsize <= _TINY_BYTES
         return (
             None if is_tiny and not operation.stays_on_host else SumRelay(operation, members, rank)
         )

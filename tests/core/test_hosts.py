@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 from functools import partial
 
 import ml_dtypes
@@ -12,6 +13,7 @@ from test_local_steps import RECIPES, TOPK, Model, plain, update
 from test_tentative import tentative
 
 import bpscompress as bps
+from bpscompress.algorithms.space import Space
 from bpscompress.exchange import stalls
 from forked import IN_TORCH_GROUP, run_forked
 from interrupting import Interrupter, Stop, read_checkpoint, stop
@@ -142,6 +144,35 @@ def test_a_checkpoint_resumes_with_the_same_bits_and_suits_other_arrangements(ho
     assert_nothing_is_lost(summed, flat(partial(resume, "summed")))
 
 
+@slow
+@pytest.mark.parametrize("start", [bps.push_pull_async, tentative], ids=["final", "tentative"])
+@pytest.mark.parametrize("is_given_up", [False, True], ids=["goes on", "given up"])
+def test_state_that_a_withdrawn_call_has_handed_over_counts_once(jobs, start, is_given_up):
+    """Only the first host has made its first call after a load when all save."""
+    run = partial(run_forked, jobs, workers=4, **SMALL_PARTITIONS)
+
+    def resume(is_interrupted):
+        rounds([], ["topk"])
+        bps.load_state("apart")
+        call = partial(start, gradient(SIZE, bps.rank(), 3), "topk", True, 0.1)
+        handle = call() if is_interrupted and bps.rank() < 2 else None
+        if is_interrupted:
+            time.sleep(0.5)
+            try:
+                is_given_up and stop()
+                bps.save_state("during")
+            except Stop:
+                bps.save_state("during")
+        return (handle if handle and not is_given_up else call()).wait()
+
+    run(lambda: (rounds(range(3), ["topk"]), bps.save_state("apart")))
+    found, expected = (run(partial(resume, each), hosts=2) for each in (True, False))
+    assert_array_equal(found, expected)
+    apart, during = (read_checkpoint(jobs.cwd / x)["topk"][:4] for x in ("apart", "during"))
+    for key in "me":
+        assert_array_equal([x[key] for x in during], [x[key] for x in apart])
+
+
 def test_a_worker_takes_no_momentum_that_stands_for_a_whole_host(hosts):
     def work():
         rounds(range(3), ["none"])
@@ -205,7 +236,6 @@ def test_workers_may_be_interrupted_anywhere_to_save(hosts, tmp_path, how):
 def test_a_neighbour_that_makes_another_call_is_named(jobs, odd, fault, message):
     def work():
         stalls.PATIENCE_SECONDS = bps.default_job().engine.pipeline.stall_reporter.patience = 0.2
-        bps.push_pull(np.ones(100), "w")
         calls = {
             "leaves": bps.shutdown,
             "size": lambda: bps.push_pull(np.ones(99), "w"),
@@ -213,6 +243,7 @@ def test_a_neighbour_that_makes_another_call_is_named(jobs, odd, fault, message)
             "name": lambda: bps.push_pull(np.ones(100), "v"),
         }
         try:
+            bps.push_pull(np.ones(100), "w")  # a slow worker hears of the fault here already
             calls[fault]() if bps.rank() == odd else bps.push_pull(np.ones(100), "w")
         except bps.JobError as error:
             return str(error)
@@ -291,3 +322,61 @@ def test_a_host_with_local_steps_acts_as_one_worker_with_their_mean_update(hosts
 
     expected = run_forked(jobs, partial(work, HOSTS.__getitem__), 2, **SMALL_PARTITIONS)
     assert_allclose(hosts(partial(work, lambda rank: [rank]))[::2], expected, atol=2e-6)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("codec", "options"),
+    [(TOPK, {"residual_decay": 1}), ({"compressor": "dithering", "k": 2}, {})],
+    ids=["residuals", "random numbers"],
+)
+def test_local_steps_lose_nothing_when_neighbours_load_different_state(jobs, codec, options):
+    """The second worker has sent one round more than the others."""
+    moves = np.random.default_rng(0).standard_normal((4, 12, 600), "f4")
+    saved_at = [5, 6, 5, 5] if not options else [5] * 4
+
+    def train(steps):
+        model = Model(codec, {"every": 2, "delay": 1, "outer_lr": 1, "fragments": 1} | options)
+        for step in steps:
+            model.algorithm.before_step()
+            model.weights += moves[bps.rank(), step]
+            model.algorithm.after_step()
+        return model
+
+    def before():
+        model = train(range(saved_at[bps.rank()]))
+        bps.save_state("apart")
+        return model.weights
+
+    def after():
+        bps.load_state("apart")
+        return train(range(saved_at[bps.rank()], 12)).train([], finish=True)
+
+    run_forked(jobs, before, 4)
+    assert_allclose(run_forked(jobs, after, 4, hosts=2)[0], 0.5 + moves.sum(1).mean(0), atol=0.1)
+
+
+@slow
+def test_the_wait_for_a_neighbour_counts_as_waiting(jobs):
+    def work():
+        model = Model(*RECIPES["every step"])
+        model.algorithm.start()
+        time.sleep(2 * (bps.rank() == 1))
+        model.train([0])
+        waited = model.algorithm.waited
+        model.train([], finish=True)
+        return waited
+
+    assert run_forked(jobs, work, 4, hosts=2)[0] > 0.5
+
+
+@slow
+def test_neighbours_may_work_on_different_numbers_of_partitions_at_once(jobs):
+    """As when only one of them has room on its GPU for the agreed weights."""
+
+    def work():
+        Space.batch_size = 2**26 if bps.rank() == 1 else 1
+        return Model(*RECIPES["DiLoCo"]).train(range(6), finish=True)
+
+    found = run_forked(jobs, work, 4, hosts=2, BYTEPS_PARTITION_BYTES=1000, BPSCOMPRESS_TIMEOUT=10)
+    assert_allclose(found, [plain("DiLoCo", (6,) * 4)[1]] * 4, atol=2e-6)

@@ -75,3 +75,14 @@ def test_one_workers_update_that_is_not_finite_spares_its_neighbour(two):
     weights, steps = zip(*two.run(work, 4, hosts=[2, 2]), strict=True)
     assert np.isfinite(weights).all()
     assert steps == (3, 0, 3, 3)
+
+
+@pytest.mark.slow("pytorch")
+def test_a_host_sends_each_of_powersgds_factors_once(two):
+    def work():
+        net = n.mlp(hidden=200)
+        n.train(net, n.wrapped(net, compression_params="powersgd rank=4"), 10)
+        return [bps.stats().tensors[f"0/{factor}()"].sent_bytes for factor in "pq"]
+
+    first, second, *_ = two.run(work, 4, hosts=[2, 2])
+    assert (np.add(first, second) < 1.1 * np.maximum(first, second)).all()

@@ -18,7 +18,7 @@ from ...exchange.encoded import spans_of
 from ...runtime.group import Group
 from ..base import Parameter
 from ..flat import FlatWeights, Round, same_everywhere
-from ..space import HOST, Batch, Space, Values, span_of
+from ..space import HOST, Batch, Space, Values, pieces_of, span_of
 from .changes import changes
 from .recipe import Outer, Recipe
 
@@ -62,10 +62,16 @@ class Fragment(FlatWeights):
 
     @same_everywhere
     def average_on_host(self) -> None:
-        """Gives the workers on this host the same weights. It waits for all of them."""
+        """Gives the workers on this host the same weights and residual. It waits for all."""
         unused = np.empty(self.payload_bytes, np.uint8)
-        for _, change in self._changes(self._codecs, unused, writes=True):
-            self._average_on_host(change)
+        if self._recipe.residual_decay is not None and self.residual is None:
+            self.residual = self.zeros()
+        for batch, change in self._changes(self._codecs, unused, writes=True):
+            # A neighbour in another space has other batches.
+            for (codec, _), piece in pieces_of(batch, change):
+                self._average_on_host(piece)
+                if self.residual is not None:  # a load or a fault leaves each with another
+                    self._average_on_host(self.residual[codec.span])
 
     @same_everywhere
     def encode(self) -> Array | None:

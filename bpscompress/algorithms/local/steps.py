@@ -125,13 +125,14 @@ class LocalSteps(Algorithm):
             self._is_own,
             are_done,
             rounds,
+            [each.count for each in self._fragments],
         )
         everyone = self.group.allgather_object(own, f"{self.label}/start()")
         if not (self._is_own and are_done) or any(each != own for each in everyone):
             # The weights still hold all that was sent, so the rounds under way can be dropped.
             self._clock = everyone[0][0]
-            for fragment in self._fragments:
-                fragment.round = None
+            for fragment, count in zip(self._fragments, everyone[0][-1], strict=True):
+                fragment.round, fragment.count = None, count  # random codecs draw by the count
             if len({each[1] for each in everyone}) > 1:
                 # An interrupt leaves the workers a round apart at most, each with a change to send.
                 ticks = [clock[1] for clock, *_ in everyone]
@@ -306,7 +307,9 @@ class LocalSteps(Algorithm):
         if fragment.has_neighbours:
             if not fragment.is_finite():
                 self._report_fault()
+            began = time.monotonic()
             fragment.average_on_host()
+            self.waited += time.monotonic() - began
 
     def _send(self, slot: _Slot, due: int) -> None:
         self._average_on_host(slot.fragment)
