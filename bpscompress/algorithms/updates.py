@@ -136,6 +136,8 @@ class _Part(FlatWeights):
         weights, spec = parameter.weights(), parameter.compression()
         spec = group.engine.catalog.as_applied(spec, weights.metadata)
         own = replace(spec, server_only=spec.ef)
+        if spec.compressor != "none" and not spec.ef:  # it has passed its own threshold
+            own = replace(own, min_bytes=0)
         super().__init__(group, parameter.name, [parameter], own, weights.space)
         self.parameter, self._dtype = parameter, weights.metadata[0]
         self.moments_name = group.full_name(f"{parameter.name}/moments()")

@@ -67,7 +67,7 @@ class StateLayout:
             advice = f". To go on as before, add '{' '.join(words)}' to its settings"
             return (
                 f"{saved.name!r} was saved under '{then}', and now travels under '{now}', by its "
-                "settings and BYTEPS_MIN_COMPRESS_BYTES"
+                "settings and threshold (min_bytes or BYTEPS_MIN_COMPRESS_BYTES)"
                 + advice
                 * (set(words) <= {"ef=none", "scaling=false"} and bool(words))
             )

@@ -99,6 +99,35 @@ def test_a_checkpoint_from_under_the_usual_threshold_keeps_its_momenta(two, tmp_
     n.assert_replicas_match([first, second], expected)
 
 
+def test_updates_without_a_residual_follow_the_threshold_too(monkeypatch):
+    monkeypatch.delenv("BYTEPS_MIN_COMPRESS_BYTES", raising=False)
+    bps.init()
+    net = Adapted()
+    ratio = ratio_of(net, n.wrapped(net, compression_params="dithering k=7 exchange=updates"))
+    bps.shutdown()
+    assert 7 < ratio < 8
+
+
+def test_a_checkpoint_loads_before_its_threshold_is_declared(monkeypatch, tmp_path):
+    monkeypatch.delenv("BYTEPS_MIN_COMPRESS_BYTES", raising=False)
+    found = []
+    for is_resumed in False, True:
+        bps.init()
+        if is_resumed:
+            bps.load_state(tmp_path)
+        net = n.mlp()
+        optimizer = n.wrapped(net, compression_params="topk k=10%")
+        if is_resumed:
+            net.load_state_dict(torch.load(tmp_path / "model"))
+        else:
+            n.train(net, optimizer, 2)
+            bps.save_state(tmp_path)
+            torch.save(net.state_dict(), tmp_path / "model")
+        found.append(n.train(net, optimizer, range(2, 4)))
+        bps.shutdown()
+    n.assert_replicas_match(found, found[0], atol=0)
+
+
 @pytest.mark.parametrize("value", ["-1", "64KB", "0.5"])
 def test_a_bad_threshold_is_refused(alone, value):
     with pytest.raises(bps.ConfigError, match="min_bytes"):
