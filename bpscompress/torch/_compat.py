@@ -82,6 +82,11 @@ def foreign_sharding(tensor: Tensor) -> str | None:
     return "DeepSpeed" if hasattr(tensor, "ds_id") or hasattr(tensor, "_hp_mapping") else None
 
 
+def is_fsdp_root(module: torch.nn.Module) -> bool:
+    """For one of FSDP2's modules, which knows it from its first forward pass on."""
+    return bool(_get(_get(module, "_get_fsdp_state")(), "_is_root"))
+
+
 def module_that_was_compiled(model: torch.nn.Module) -> torch.nn.Module | None:
     """`torch.compile` keeps it under this name. Under another, that would show in checkpoints."""
     return dict(model.named_children()).get("_orig_mod")

@@ -227,6 +227,10 @@ class LocalSteps:
             run.load(unpack(self._to_load, job.rank, group), step)
         run.start(trained, buffers, others, step, space_for([*self._parameters], self._offload))
         self._run, self._to_load = run, None
+        job.registry.before_loading.add(self._reshard)
+
+    def _reshard(self) -> None:
+        reshard(self._model)
 
     def _register(self, hooks: ExitStack) -> None:
         _running.add(self)
@@ -241,9 +245,10 @@ class LocalSteps:
             restore = each.register_step_post_hook(self._rates[index].restore)
             hooks.enter_context(_compat.run_first(restore))  # another may step a scheduler
             hooks.enter_context(each.register_load_state_dict_post_hook(_after_load))
-        hooks.enter_context(_unwrapped(self._model).register_load_state_dict_post_hook(_after_load))
+        model = _unwrapped(self._model)
+        hooks.enter_context(model.register_load_state_dict_post_hook(_after_load))
         for module in self._model.modules():
-            if next(module.parameters(recurse=False), None) is not None:
+            if module is model or next(module.parameters(recurse=False), None) is not None:
                 hooks.enter_context(module.register_load_state_dict_pre_hook(_before_load))
 
     def _new_parameters(self, index: int) -> list[TorchParameter]:
@@ -331,6 +336,7 @@ def _keep_ddp_local(ddp: torch.nn.Module, *_: object) -> None:
 
 
 def _before_load(module: torch.nn.Module, *_: object) -> None:
+    reshard(module)
     for run in _runs_of(module):
         run.before_write()
 

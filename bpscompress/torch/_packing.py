@@ -67,7 +67,10 @@ def _part(group: Group | None) -> str:
     replicas, but not in the number of parts."""
     if group is None or group.size == group.engine.size:
         return ""
-    return f"part_{group.ranks[0]}_of_{group.engine.size // group.size}_"
+    first, size, (parts, rest) = group.ranks[0], group.size, divmod(group.engine.size, group.size)
+    if size > 1 and group.ranks[-1] == first + size - 1 and not first % size and not rest:
+        return f"run_{first // size}_of_{parts}_"  # its first rank moves as the job grows
+    return f"part_{first}_of_{parts}_"
 
 
 def _parts_in(packed: Mapping[object, object]) -> list[str]:

@@ -1,7 +1,7 @@
 """Parameters that FSDP2 has sharded. Each worker exchanges its own shard, as a plain tensor."""
 
 import sys
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from .._errors import ConfigError
 from . import _compat
@@ -34,7 +34,16 @@ def refuse_other_sharding(name: str, tensor: Tensor) -> None:
 def reshard(model: torch.nn.Module) -> None:
     """After a forward pass with no backward pass, FSDP keeps whole weights, and would go on using
     those whatever is written to the shards."""
+    for module in _sharded_in(model):
+        module.reshard()
+
+
+def reshard_before_forward(module: torch.nn.Module) -> None:
+    """For any module that is about to run, which may be in the middle of another model's pass."""
+    for root in filter(_compat.is_fsdp_root, _sharded_in(module)):
+        reshard(root)
+
+
+def _sharded_in(model: torch.nn.Module) -> list[Any]:
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    for module in model.modules() if kind else ():
-        if kind and isinstance(module, kind):
-            module.reshard()
+    return [each for each in model.modules() if isinstance(each, kind)] if kind else []

@@ -19,7 +19,7 @@ from ._forwards import NextForward
 from ._import import Optimizer, Tensor, torch
 from ._parameters import OptimizerView, TorchParameter, find_groups, params_of
 from ._samples import fingerprint
-from ._sharding import local, reshard
+from ._sharding import local, reshard_before_forward
 from ._tensors import TorchTensor
 
 _PATIENCE = 10  # steps without a forward pass that we could see
@@ -198,9 +198,9 @@ class Updates:
             )
 
     def _before_forward(self, module: torch.nn.Module) -> bool:
+        reshard_before_forward(module)  # whole weights are other tensors than the optimizer's
         if not any(param.requires_grad and param in self for param in module.parameters()):
             return False
-        reshard(module)
         trained = (param for param in self._own if param.requires_grad and self._is_ours(param))
         self._averaging.look_ahead(self._of(trained))
         self._unseen = 0

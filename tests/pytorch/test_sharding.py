@@ -1,7 +1,9 @@
 """FSDP2 within islands of two workers, and the exchange between the holders of each shard."""
 
+import copy
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import bpscompress.torch as bps
 import nets as n
+from bpscompress.torch._packing import pack, unpack
 from nets import assert_replicas_match
 
 pytestmark = pytest.mark.xdist_group("torch")
@@ -185,6 +188,46 @@ def test_with_islands_of_another_size_it_goes_on_from_the_model(two, tmp_path, w
     assert loss < n.loss_of(network(), *n.batch(99, size=500))
     start = n.weights(network())
     assert abs(found - start).max() < 2 * abs(unbroken - start).max()  # no step is out of scale
+
+
+def test_replicas_with_adjacent_ranks_find_their_own_shards_state_in_a_larger_job():
+    def group(shard, replicas):
+        ranks = range(shard * replicas, (shard + 1) * replicas)
+        return SimpleNamespace(
+            ranks=ranks, size=replicas, engine=SimpleNamespace(size=4 * replicas)
+        )
+
+    saved = {}
+    for rank in range(8):
+        saved |= pack(np.array([rank // 2], np.uint8), rank, group(rank // 2, 2))
+    found = [unpack(saved, rank, group(rank // 4, 4)) for rank in range(16)]
+    assert_array_equal(found, [[rank // 4] for rank in range(16)])
+
+
+@pytest.mark.slow("pytorch")
+@pytest.mark.parametrize("way", ["updates", "sync.load_state_dict", "model.load_state_dict"])
+def test_an_evaluation_that_leaves_the_weights_whole_changes_nothing(two, way):
+    def run(mesh, evaluates):
+        torch.manual_seed(0)
+        net, group = fully_shard(nn.Linear(64, 10), mesh=mesh["shard"]), mesh["replicate"]
+        optimizer, sync = torch.optim.Adam(net.parameters(), 0.01), None
+        if way == "updates":
+            optimizer = n.wrapped(net, optimizer, compression_params="topk k=10%", group=group)
+        else:
+            sync = bps.LocalSteps(net, optimizer, 2, group=group)
+        with sync or torch.enable_grad():
+            holder = sync if way.startswith("sync") else net
+            saved = copy.deepcopy(holder.state_dict())
+            for step in range(5):
+                train(net, optimizer, [step])
+                if evaluates:
+                    n.accuracy(net)
+                if sync and step == 2:
+                    holder.load_state_dict(saved)
+        return whole(net)
+
+    for plain, evaluated in two.run(lambda: [run(islands(), x) for x in (False, True)], 4):
+        assert_array_equal(evaluated, plain)
 
 
 def test_the_state_is_as_sharded_as_the_parameters(two):
