@@ -214,9 +214,10 @@ class Catalog:
         if plan := self._plans.get(saved.name):
             return tensor.difference(plan.signature.layout)
         size = self._sizes.get(saved.name, saved.size)
-        spec = saved.spec  # a later declaration may bring a threshold of its own
-        if declared := self._specs.get(saved.name):
-            spec = declared.applied_to(saved.dtype, size, self._settings.min_compress_bytes)
+        spec = self._specs.get(saved.name, saved.spec)
+        # A later declaration may bring a threshold of its own.
+        if saved.name in self._specs or self._settings.chose_threshold:
+            spec = spec.applied_to(saved.dtype, size, self._settings.min_compress_bytes)
         step = self._settings.partition_bytes
         return tensor.difference(Layout(saved.name, spec, saved.dtype, size, step))
 

@@ -65,7 +65,8 @@ def _ranks_of(job: Job, given: AnyGroup) -> list[int]:
         if given.ndim != 1:
             raise ConfigError(f"group= takes one dimension of a mesh, not {given.ndim}. {_RECIPE}")
         given = given.get_group()
-    if given == dist.GroupMember.NON_GROUP_MEMBER:
+    outsider: object = dist.GroupMember.NON_GROUP_MEMBER  # a number, whatever the stubs say
+    if given == outsider:
         return []
     if not isinstance(given, dist.ProcessGroup):
         raise ConfigError(

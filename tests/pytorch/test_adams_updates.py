@@ -128,7 +128,7 @@ def test_which_settings_and_optimizers_exchange_updates(alone, monkeypatch):
     for params in "topk exchange=weights", "onebit scaling=false exchange=updates":
         with pytest.raises(bps.ConfigError, match="exchange"):
             outcome(params)
-    monkeypatch.delenv("BYTEPS_MIN_COMPRESS_BYTES")  # so that nothing is compressed
+    monkeypatch.setenv("BYTEPS_MIN_COMPRESS_BYTES", "65536")  # so that nothing is compressed
     assert outcome("topk") == "gradients"
 
 
