@@ -19,10 +19,10 @@ from ..transport.host import HostLink
 from ..transport.link import Departure, Message, PeerLost, WorkerLink
 from ..transport.placement import Placement, PlacementRequest
 from . import launches, wire, withdrawals
-from .aggregator import left_early
 from .channel import Channel, Channels
 from .future import Future
 from .host import Host
+from .leaving import Leaving
 from .members import members_of
 from .operations import Operation, Sum
 from .outbound import BATCH_BYTES, Outbound
@@ -55,15 +55,11 @@ class Pipeline:
         self._requests: list[PlacementRequest] = []
         self._definitions: defaultdict[int, list[bytes]] = defaultdict(list)
         self._for_devices: list[launches.Part] = []  # results that will share a launch
-        self._leaving = self._begins_no_more = False
+        self._leaving = Leaving(link, self._channels, self._outbound, self._refuse)
         self.host: Host | None = None  # if it has other workers that this one sums with first
-        self._departed: str | None = None  # a worker whose server has gone with it
-        self._said_goodbye: float | None = None  # when
-        self._unanswered = set(range(len(link.servers)))  # the servers that have yet to reply to it
 
         self._deferred: list[Operation] | None = None  # what comes while a checkpoint is at work
         self._withdrawal: tuple[withdrawals.Withdrawal, Future] | None = None
-        self._dropped: set[tuple[int, int]] = set()  # tensors and sequence numbers
 
         self._unfinished: set[Operation] = set()
         self._submitted: deque[Operation] = deque()
@@ -168,7 +164,7 @@ class Pipeline:
     def close(self) -> None:
         """Finishes the calls that are under way, and leaves the job."""
         self._accepting = False
-        self._tasks.post(partial(setattr, self, "_leaving", True))
+        self._tasks.post(partial(setattr, self._leaving, "is_wanted", True))
         self._thread.join()
 
     def _ask(self, action: Callable[[Future], None]) -> None:
@@ -183,12 +179,12 @@ class Pipeline:
         failure = None
         try:
             next_check = next_comparison = 0.0
-            while self._unanswered or self._busy:
+            while self._leaving.unanswered or self._busy:
                 self._run_once()
                 if (now := time.monotonic()) >= next_check:
                     next_check = now + 0.25
                     self._check_deadline(now)
-                    self._tell_first_server(self.stall_reporter.look(now, self._leaving))
+                    self._tell_first_server(self.stall_reporter.look(now, self._leaving.is_wanted))
                     if self._timeline:
                         self._timeline.write_if_due()
                 if self.host and now >= next_comparison:
@@ -200,7 +196,7 @@ class Pipeline:
         except JobError as error:
             cause = self._link.fail(str(error), isinstance(error, PeerLost))
             # If this worker's leaving is what fails the job, its own exit status says more.
-            if isinstance(cause, PeerLost) or self._said_goodbye is None or self._busy:
+            if isinstance(cause, PeerLost) or self._leaving.said_goodbye is None or self._busy:
                 failure = str(cause)
         except Exception as error:
             log.debug("the pipeline failed", exc_info=True)
@@ -228,7 +224,7 @@ class Pipeline:
             if isinstance(event, Placement):
                 self._placed(event)
             elif isinstance(event, Departure):
-                self._departed = event.worker
+                self._leaving.departed = event.worker
             else:
                 self._receive(event)
         if self._for_devices:
@@ -247,83 +243,21 @@ class Pipeline:
         if self._withdrawal and self._withdrawal[0].advance():
             self._withdrawal[1].settle()
             self._withdrawal = None
-        if self._leaving and self._said_goodbye is None and self._all_pushed():
-            self._say_goodbye()
-        if self.host and self.host.has_farewells:
-            self._give_up_deserted_calls(self.host)
-        if self._dropped or self._said_goodbye or self._departed:
-            self._give_up_optional_calls()
-        if self._departed:
-            self._go_on_without_servers()
-
-    def _say_goodbye(self) -> None:
-        """Said before the results are back, so that a server can tell a round that never ends."""
-        if self.host and not self._begins_no_more:
-            self.host.say_farewell()
-        self._begins_no_more = True
-        if not any(channel.relay and channel.relay.waiting for channel in self._busy):
-            self._said_goodbye = time.monotonic()
-            for server in range(len(self._link.servers)):
-                self._link.send(server, b"")
-
-    def _give_up_deserted_calls(self, host: Host) -> None:
-        for channel in list(self._busy):
-            if (rank := host.deserter(channel)) is None:
-                continue
-            if not channel.queue[0].flags & wire.OPTIONAL:
-                raise JobError(left_early(f"worker {rank}", channel.name, channel.sequence))
-            if self._outbound.recall(channel):
-                self._refuse(self._channels.clear(channel))
-
-    def _give_up_optional_calls(self) -> None:
-        """Those that can have no result, since this worker or another is leaving."""
-        refused = []
-        for channel in [each for each in self._busy if each.queue[0].flags & wire.OPTIONAL]:
-            if channel.results_due:
-                unheard = bool(self._departed and channel.results_unheard)
-                hopeless = unheard or (channel.tensor, channel.sequence) in self._dropped
-            else:
-                hopeless = bool(self._said_goodbye or self._departed)
-            if hopeless and self._outbound.recall(channel):
-                refused += self._channels.clear(channel)
-        self._refuse(refused)
+        self._leaving.advance(self.host, is_in_meeting=self._deferred is not None)
 
     def _refuse(self, operations: list[Operation]) -> None:
         self._unfinished.difference_update(operations)
         withdrawals.refuse(operations)
 
-    def _go_on_without_servers(self) -> None:
-        for channel in self._busy:
-            optional = channel.queue[0].flags & wire.OPTIONAL
-            if (channel.results_unheard or channel.placing) and not optional:
-                raise JobError(left_early(str(self._departed), channel.name, channel.sequence))
-        if self._said_goodbye is not None:
-            self._unanswered.clear()
-
-    def _all_pushed(self) -> bool:
-        return (
-            self._deferred is None
-            and self._outbound.idle
-            and all(
-                all(each.flags & wire.OPTIONAL for each in channel.queue)
-                or (
-                    channel.results_due
-                    and len(channel.queue) == 1
-                    and not channel.queue[0].continues
-                )
-                for channel in self._busy
-            )
-        )
-
     def _tell_first_server(self, entry: bytes | None) -> None:
-        if entry and self._said_goodbye is None:
+        if entry and self._leaving.said_goodbye is None:
             self._outbound.send(0, entry)
 
     def _enqueue_submitted(self) -> None:
         while self._submitted:
             self._unfinished.add(operation := self._submitted[0])
             self._submitted.popleft()
-            if self._begins_no_more:
+            if self._leaving.begins_no_more:
                 self._unfinished.remove(operation)
                 operation.future.settle(_too_late(operation))
             elif self._deferred is not None and operation.counted:
@@ -336,7 +270,12 @@ class Pipeline:
 
     def _advance(self, channel: Channel) -> None:
         """Begins the first call in the queue, once it has its servers and its array."""
-        if not channel.queue or channel.results_due or channel.placing or self._begins_no_more:
+        if (
+            not channel.queue
+            or channel.results_due
+            or channel.placing
+            or self._leaving.begins_no_more
+        ):
             return
         operation = channel.queue[0]
         if operation.count > len(channel.servers):
@@ -403,7 +342,7 @@ class Pipeline:
 
     def _receive(self, message: Message) -> None:
         if not message.data:
-            self._unanswered.discard(message.peer)
+            self._leaving.unanswered.discard(message.peer)
         for entry in wire.entries(message.data):
             if entry.kind == wire.RECEIPT:
                 self.receipt_bytes += wire.HEADER_BYTES
@@ -445,10 +384,12 @@ class Pipeline:
         if entry.kind == wire.NOTE:
             log.warning("%s", str(entry.body, errors="replace"))
         elif entry.kind == wire.QUESTION:
-            answer = self.stall_reporter.answer(entry.body, time.monotonic(), self._leaving)
+            answer = self.stall_reporter.answer(
+                entry.body, time.monotonic(), self._leaving.is_wanted
+            )
             self._tell_first_server(answer)
         elif entry.kind == wire.DROPPED:
-            self._dropped.add((entry.tensor, entry.sequence))
+            self._leaving.dropped.add((entry.tensor, entry.sequence))
         elif entry.kind == wire.RETURNED and self._withdrawal:
             self._withdrawal[0].returned(self._channels.by_tensor[entry.tensor], entry)
         else:
@@ -487,7 +428,7 @@ class Pipeline:
             self._retire(self._channels.used_once(channel))
 
     def _retire(self, channel: Channel | None) -> None:
-        if channel and not self._leaving:
+        if channel and not self._leaving.is_wanted:
             for server in channel.defined:
                 count = len(channel.servers)
                 self._tell(server, channel, wire.header(wire.FORGET, 0, channel.tensor, count))
@@ -501,11 +442,7 @@ class Pipeline:
                     f"{self._link.label} waited {timeout:g} s (BPSCOMPRESS_TIMEOUT) for "
                     f"{channel.name!r} in round {channel.sequence}"
                 )
-        if self._unanswered and not self._busy and now - (self._said_goodbye or now) > timeout:
-            raise PeerLost(
-                f"{self._link.label} waited {timeout:g} s (BPSCOMPRESS_TIMEOUT) to take its leave "
-                f"of {self._link.servers[min(self._unanswered)]}"
-            )
+        self._leaving.check_deadline(now, timeout)
 
 
 def _too_late(operation: Operation) -> Error:
