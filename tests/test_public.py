@@ -14,6 +14,7 @@ import pytest
 from jobs import TESTS
 
 MODULES = ["", ".mxnet", ".torch", ".torch.parallel", ".keras", ".keras.callbacks", ".tensorflow"]
+MODULES += [".transformers", ".accelerate", ".lightning"]
 
 # These serve the package's own layers, and the manual shows none of them.
 INTERNAL = ("bpscompress.Group(", "bpscompress.Group.full_name", "bpscompress.Job.crash")
@@ -31,8 +32,9 @@ def described(name, value):
     elif inspect.isclass(value):
         own = vars(value).get("__init__")
         yield f"{name}{signature(own) if inspect.isfunction(own) else ''}"
+        is_strategy = value.__name__.endswith("Strategy")  # its hooks are Lightning's to keep
         for key, member in vars(value).items():
-            if not key.startswith("_"):
+            if not key.startswith("_") and not (is_strategy and hasattr(value.__base__, key)):
                 yield from described(f"{name}.{key}", member)
     else:
         yield name

@@ -69,8 +69,8 @@ def _part(group: Group | None) -> str:
         return ""
     first, size, (parts, rest) = group.ranks[0], group.size, divmod(group.engine.size, group.size)
     if size > 1 and group.ranks[-1] == first + size - 1 and not first % size and not rest:
-        return f"run_{first // size}_of_{parts}_"  # its first rank moves as the job grows
-    return f"part_{first}_of_{parts}_"
+        return f"run({first // size}/{parts})"  # its first rank moves as the job grows
+    return f"part({first}/{parts})"
 
 
 def _parts_in(packed: Mapping[object, object]) -> list[str]:
