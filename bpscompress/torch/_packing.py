@@ -67,10 +67,13 @@ def _part(group: Group | None) -> str:
     replicas, but not in the number of parts."""
     if group is None or group.size == group.engine.size:
         return ""
-    first, size, (parts, rest) = group.ranks[0], group.size, divmod(group.engine.size, group.size)
-    if size > 1 and group.ranks[-1] == first + size - 1 and not first % size and not rest:
-        return f"run({first // size}/{parts})"  # its first rank moves as the job grows
-    return f"part({first}/{parts})"
+    first, workers = group.ranks[0], group.engine.size
+    stride = group.ranks[1] - first if group.size > 1 else 1
+    span = stride * group.size
+    if [*group.ranks] != [*range(first, first + span, stride)] or first % span >= stride:
+        return f"from({first}/{workers})"
+    # It is a dimension of a mesh, and this is its place in the other dimensions.
+    return f"part({first // span * stride + first % span}/{workers // group.size})"
 
 
 def _parts_in(packed: Mapping[object, object]) -> list[str]:

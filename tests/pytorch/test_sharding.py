@@ -190,18 +190,21 @@ def test_with_islands_of_another_size_it_goes_on_from_the_model(two, tmp_path, w
     assert abs(found - start).max() < 2 * abs(unbroken - start).max()  # no step is out of scale
 
 
-def test_replicas_with_adjacent_ranks_find_their_own_shards_state_in_a_larger_job():
-    def group(shard, replicas):
-        ranks = range(shard * replicas, (shard + 1) * replicas)
-        return SimpleNamespace(
-            ranks=ranks, size=replicas, engine=SimpleNamespace(size=4 * replicas)
-        )
+@pytest.mark.parametrize(("outer", "inner"), [(1, 4), (4, 1), (2, 3)])
+@pytest.mark.parametrize(("before", "after"), [(2, 4), (1, 3), (3, 2)])
+def test_in_any_mesh_a_job_of_another_size_finds_each_shards_state(outer, inner, before, after):
+    def members(replicas):
+        mesh = np.arange(outer * replicas * inner).reshape(outer, replicas, inner)
+        for shard, ranks in enumerate(mesh.swapaxes(1, 2).reshape(-1, replicas).tolist()):
+            job = SimpleNamespace(size=mesh.size)
+            group = SimpleNamespace(ranks=ranks, size=replicas, engine=job)
+            yield from ((shard, rank, group) for rank in ranks)
 
     saved = {}
-    for rank in range(8):
-        saved |= pack(np.array([rank // 2], np.uint8), rank, group(rank // 2, 2))
-    found = [unpack(saved, rank, group(rank // 4, 4)) for rank in range(16)]
-    assert_array_equal(found, [[rank // 4] for rank in range(16)])
+    for shard, rank, group in members(before):
+        saved |= pack(np.array([shard], np.uint8), rank, group)
+    for shard, rank, group in members(after):
+        assert unpack(saved, rank, group).tolist() == [shard]
 
 
 @pytest.mark.slow("pytorch")
