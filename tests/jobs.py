@@ -18,7 +18,9 @@ import pytest
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 # Workers import the module of a test whose functions they run.
-MODULE_FOLDERS = [str(folder) for folder in (TESTS, TESTS / "core", TESTS / "processes")]
+MODULE_FOLDERS = [
+    str(folder) for folder in (TESTS, *(TESTS / x for x in ("core", "cuda", "processes")))
+]
 BIN = Path(sys.executable).parent
 BPSCOMPRESS, BPSLAUNCH = str(BIN / "bpscompress"), str(BIN / "bpslaunch")
 

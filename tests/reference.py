@@ -176,9 +176,10 @@ class Exchange:
         self.server = End(no_momentum, size, step, name, -1)
         self.has_codec = params.get("compressor", "none") != "none"
 
-    def push_pull(self, gradients, lr=None, average=True):
+    def push_pull(self, gradients, lr=None, average=True, workers=None):
+        """Where each gradient is a host's sum, there are more `workers` than gradients."""
         total = sum(worker.send(g, lr) for worker, g in zip(self.workers, gradients, strict=True))
-        divisor = F(len(gradients) if average else 1)
+        divisor = F((workers or len(gradients)) if average else 1)
         if self.has_codec:
             return self.server.send(total, lr) / divisor
         return self.server.send(total / divisor, lr)

@@ -28,12 +28,17 @@ def all_codecs(put=lambda array: array):
     return {key: handle.wait() for key, handle in handles.items()}
 
 
-def assert_all_codecs_follow_the_arithmetic(workers):
+def assert_all_codecs_follow_the_arithmetic(workers, hosts=None):
+    """`hosts` has the ranks of those that sum among themselves first."""
+    hosts = hosts or [[rank] for rank in range(len(workers))]
     for index, (name, params) in enumerate(CODECS.items()):
-        reference = Exchange(params | STATEFUL, len(workers), SIZE, 1000, name)
+        reference = Exchange(params | STATEFUL, len(hosts), SIZE, 1000, name)
+        # Dithering draws by its sender, which on a host is whichever worker carries the partition.
+        is_known = len(hosts) == len(workers) or params.get("compressor") != "dithering"
         for step in range(len(RATES)):
-            gradients = [gradient(SIZE, rank, step, index) for rank in range(len(workers))]
-            expected = reference.push_pull(gradients, rate(step, index), step % 3 != 0)
+            sums = [sum(gradient(SIZE, rank, step, index) for rank in ranks) for ranks in hosts]
+            expected = reference.push_pull(sums, rate(step, index), step % 3 != 0, len(workers))
             for results in workers:
-                assert_array_equal(results[name, step], expected, f"{name}, round {step}")
+                if is_known:
+                    assert_array_equal(results[name, step], expected, f"{name}, round {step}")
                 assert results[name, step].tobytes() == workers[0][name, step].tobytes()

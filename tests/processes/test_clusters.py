@@ -38,7 +38,9 @@ def place_and_results():
 
 def assert_places_and_results(results, places):
     assert [place for place, _ in results] == places
-    assert_all_codecs_follow_the_arithmetic([rounds for _, rounds in results])
+    count = places[0][3]
+    hosts = [[rank for rank, x in enumerate(places) if x[2] == host] for host in range(count)]
+    assert_all_codecs_follow_the_arithmetic([rounds for _, rounds in results], hosts * (count > 1))
 
 
 def train_for_ever():
