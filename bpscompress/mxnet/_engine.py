@@ -175,8 +175,10 @@ def _reserve_room_for_errors() -> None:
     searches, with no lock. If the vector moves meanwhile, the search misses and appends too, which
     corrupts the heap. A failed job adds an error for each array, so the vector must never move."""
     get_engine = ctypes.CFUNCTYPE(c_void_p)((_GET_ENGINE, _LIB))
-    allocate = ctypes.CFUNCTYPE(c_void_p, ctypes.c_size_t)((_ALLOCATE, _LIB))
-    free = ctypes.CFUNCTYPE(None, c_void_p)((_FREE, _LIB))
+    # As for the library's own calls, an allocator that was preloaded comes first.
+    heap = process if hasattr(process := ctypes.CDLL(None), _ALLOCATE) else _LIB
+    allocate = ctypes.CFUNCTYPE(c_void_p, ctypes.c_size_t)((_ALLOCATE, heap))
+    free = ctypes.CFUNCTYPE(None, c_void_p)((_FREE, heap))
     # Adding an empty entry to a blank stand-in for the engine shows where the vector is.
     blank = (ctypes.c_size_t * 512)()
     getattr(_LIB, _LIST_ERROR)(blank, (c_void_p * 2)())
