@@ -1,10 +1,14 @@
-"""Kills, freezes or cuts off one of a job's processes at a random moment, in job after job.
+"""Strikes jobs with faults at random moments, and checks what the manual promises.
 
     python benchmarks/faults.py --faults 100 --seed 0
+    python benchmarks/faults.py --elastic --faults 300 --seed 0
 
-Each job has three workers, two servers and a scheduler, each in a network namespace. The workers
-check every result against NumPy, and save checkpoints as they go. It exits with 1 if a process
-hangs, is late, blames another, gets a wrong result, or leaves a file or a broken checkpoint.
+The first kills, freezes or cuts off one process in job after job, each of which must fail. A job
+has three workers, two servers and a scheduler, each in a network namespace. The workers check every
+result against NumPy, and save checkpoints as they go. It exits with 1 if a process hangs, is late,
+blames another, gets a wrong result, or leaves a file or a broken checkpoint.
+
+With --elastic the jobs must go on instead. `elastic_faults.py` describes that.
 """
 
 import argparse
@@ -165,7 +169,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--elastic", action="store_true")
     args = parser.parse_args()
+    if args.elastic:
+        import elastic_faults
+
+        return elastic_faults.run(args.faults, args.seed)
     rng, trials = random.Random(args.seed), []
     for number in range(args.faults):
         trials.append(trial := Trial(rng))

@@ -193,7 +193,7 @@ def control_messages(rng: Random) -> None:
         (b"w", rng.choice([{"type": "leave"}, {"type": "fail", "reason": "x", "lost": True}])),
     ]
     for _ in range(DAMAGES):
-        membership, victim = Membership(cluster, 30), rng.randrange(len(script))
+        membership, victim = Membership(cluster), rng.randrange(len(script))
         for number, (peer, message) in enumerate(script):
             data = control.encode(message)
             if number == victim:

@@ -10,6 +10,7 @@ import bpscompress as bps
 from forked import IN_TORCH_GROUP, WITH_SERVERS, run_forked
 from jobs import Cluster, Jobs
 from ranks import Ranks
+from sites import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -39,6 +40,11 @@ def jobs(tmp_path):
 def cluster(jobs):
     with Cluster(jobs) as started:
         yield started
+
+
+@pytest.fixture
+def site(cluster):
+    return Site(cluster)
 
 
 @pytest.fixture

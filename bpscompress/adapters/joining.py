@@ -20,6 +20,11 @@ def join(framework: str, rank: int, size: int, remedy: str) -> Job:
     """Raises unless the framework, which deals out the data, sees the same workers as the job."""
     init("torch" if size > 1 and torch_group() and not read_role() else None)
     job = default_job()
+    if job.engine.formations:
+        raise ConfigError(
+            f"{framework} cannot change its workers while it runs, so leave --min-workers out. "
+            "Restart the job from a checkpoint, or use LocalSteps in a loop of your own"
+        )
     if (rank, size) != (job.rank, job.size):
         raise ConfigError(
             f"this is worker {job.rank} of {job.size}, but {framework} takes it for number {rank} "

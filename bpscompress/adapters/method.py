@@ -24,7 +24,12 @@ class Method:
     """Checks the arguments at once, though the optimizer may not exist yet."""
 
     def __init__(self, compression_params: Params, every: Every) -> None:
-        self.compression_params, self.every = compression_params, Recipe(every).every
+        self.compression_params, self.every = compression_params, (recipe := Recipe(every)).every
+        if recipe.seconds:
+            raise ConfigError(
+                f"every={every!r} lets workers take different numbers of steps, which this "
+                'framework does not. Give a number of steps, or "auto"'
+            )
         if every is not None:
             settings_for_changes(compression_params)
         else:  # any momentum will do, since only the settings are on trial

@@ -15,7 +15,6 @@ from ..compression import _kernels
 from ..compression.partition import Array, Partition
 from ..compression.spec import Spec
 from ..exchange.encoded import EncodedSum, spans_of
-from ..exchange.reductions import server_divides
 from ..runtime.group import Group
 from .base import Parameter
 from .space import HOST, Batch, Coded, Space, Values, pieces_of, span_of
@@ -42,6 +41,7 @@ class Round:
     done: Array  # whether the result has come
     operation: EncodedSum | None = None  # None for a round from a checkpoint
     is_void: bool = False  # what was sent is no longer in the weights
+    is_last: bool = False  # it has all that was left, under another codec
 
 
 class FlatWeights:
@@ -65,7 +65,7 @@ class FlatWeights:
         self.full_name = group.full_name(self.name)
         group.engine.declare(self.full_name, spec)
         self._neighbours = group.engine.neighbours(self.full_name)
-        self._codecs, self._divisor = self._codecs_for(spec)
+        self._codecs = self._codecs_for(spec)
         self.payload_bytes = sum(each.payload_size for each in self._codecs)
         self.space = space if space.runs(self._codecs[0]) else HOST
         self.agreed = self.space.empty(ends[-1], self._metadata[0])
@@ -85,6 +85,11 @@ class FlatWeights:
             self.space.write(parameter.weights(), self.agreed[span].reshape(shape))
 
     @property
+    def divisor(self) -> int:
+        """That which makes a result an average."""
+        return self._divisor_for(self._codecs)
+
+    @property
     def has_neighbours(self) -> bool:
         """If so, one payload stands for all workers on this host, so theirs must be the same."""
         return len(self._neighbours) > 1
@@ -95,20 +100,25 @@ class FlatWeights:
         if self.space is not HOST:
             change[...] = self.space.from_host(on_host)
 
-    def _codecs_for(self, spec: Spec) -> tuple[list[Partition], int]:
-        """One for each partition, and the divisor that makes their results an average."""
+    def _codecs_for(self, spec: Spec) -> list[Partition]:
+        """One for each partition."""
         engine = self._group.engine
         signature = engine.encoded_signature(self.full_name, self._metadata, spec)
         layout = signature.layout
         sender = self._neighbours[0]  # so that a random codec draws alike for all of them
-        codecs = [Partition(layout, i, engine.catalog.kernels, sender) for i in range(layout.count)]
-        return codecs, 1 if server_divides(signature) else self._group.size
+        return [Partition(layout, i, engine.catalog.kernels, sender) for i in range(layout.count)]
 
-    def _start(self, payloads: Array, codecs: list[Partition], spec: Spec, steps: int) -> Round:
+    def _divisor_for(self, codecs: list[Partition]) -> int:
+        """Without a codec the server has divided already."""
+        return 1 if codecs[0].spec.compressor == "none" else self._group.size
+
+    def _start(
+        self, payloads: Array, codecs: list[Partition], spec: Spec, steps: int, weight: float = 0
+    ) -> Round:
         """`steps` is the number of steps whose gradients this stands for, in the statistics."""
         operation = self._group.engine.encoded_sum(self.full_name, self._metadata, spec)
         started = Round(payloads, np.zeros_like(payloads), np.array(False), operation)
-        raw_bytes = 4 * len(self.agreed) * steps
+        operation.weight, raw_bytes = weight, 4 * len(self.agreed) * steps
         operation.carry(payloads, started.result, started.done, spans_of(codecs), raw_bytes)
         self._group.engine.submit(operation)
         return started

@@ -205,7 +205,7 @@ class _Part(FlatWeights):
 
     @same_everywhere
     def apply(self, ended: Round) -> None:
-        for span, move in self._results(self._codecs, ended.result, self._divisor):
+        for span, move in self._results(self._codecs, ended.result, self.divisor):
             agreed = self.agreed[span]
             agreed += move
         if self._dtype.itemsize > 2:

@@ -70,7 +70,9 @@ class LocalPredictor:
             total = max(busy, whole - setup.round_trip, fragment + self._own_work / count)
         else:
             total = busy + count * max(fragment - recipe.delay_for(steps) * self._compute, 0)
-        return Rounds(recipe.every or 1, steps, sent, whole, total / steps, 1 - busy / total)
+        return Rounds(
+            AUTO if is_auto else steps, steps, sent, whole, total / steps, 1 - busy / total
+        )
 
     def _exchange_of(self, setup: Setup, fragments: int) -> tuple[int, float]:
         """The bytes and the seconds for one of so many equal fragments."""

@@ -33,10 +33,10 @@ def free_port() -> int:
 
 @contextmanager
 def network(
-    bits_per_second: float | None, count: int, round_trip: float = 0.0
+    bits_per_second: float | None, count: int, round_trip: float = 0.0, loss: float = 0.0
 ) -> Iterator[list[Host]]:
     """With no speed, all hosts are one loopback: a private one where that can be had. With a speed,
-    `round_trip` adds so many seconds between any two hosts."""
+    `round_trip` adds so many seconds between any two hosts. `loss` drops that share of packets."""
     with ExitStack() as stack:
         if bits_per_second is None:
             try:
@@ -51,10 +51,14 @@ def network(
         switch = _entrance(_hold(stack, ["unshare", "--map-root-user", "--net"]))
         _configure(switch, "ip", ["link add switch type bridge", "link set switch up"])
         hosts = [_add_host(stack, switch, number, bits_per_second) for number in range(count)]
-        if round_trip:
+        for host in hosts if loss else ():  # or the switch would drop whole bundles
+            _configure(host.enter, "ip", [f"link set {host.interface} gso_max_segs 1"])
+        if round_trip or loss:
             ports = [f"port{number}" for number in range(count)]
             _configure(switch, "ip", [f"link set {port} nomaster" for port in ports])
-            slow_switch = own_module("bpscompress.bench.switch", str(round_trip / 2), *ports)
+            slow_switch = own_module(
+                "bpscompress.bench.switch", str(round_trip / 2), str(loss), *ports
+            )
             _hold(stack, switch, slow_switch)
         yield hosts
 
@@ -83,6 +87,18 @@ def cut(one: Host, other: Host) -> None:
     for here, there in ((one, other), (other, one)):
         nowhere = f"lladdr 02:00:00:00:00:99 dev {here.interface} nud permanent"
         _configure(here.enter, "ip", [f"neighbour replace {there.address} {nowhere}"])
+
+
+def mend(one: Host, other: Host) -> None:
+    for here, there in ((one, other), (other, one)):
+        _configure(here.enter, "ip", [f"neighbour del {there.address} dev {here.interface}"])
+
+
+def move(host: Host, address: str) -> Host:
+    """Gives it another address. Its connections so far fall silent."""
+    changes = f"del {host.address}", f"add {address}"
+    _configure(host.enter, "ip", [f"address {each}/16 dev {host.interface}" for each in changes])
+    return host._replace(address=address)
 
 
 def burst_bytes(bits_per_second: float) -> int:

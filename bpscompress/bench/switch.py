@@ -1,8 +1,9 @@
-"""An Ethernet switch that holds every frame for a while, since not every kernel has netem.
+"""An Ethernet switch that delays every frame and may lose some, since not every kernel has netem.
 
 It runs in the network namespace of `network`'s switch, until its standard input closes.
 """
 
+import random
 import select
 import socket
 import sys
@@ -25,7 +26,8 @@ def _open(port: str) -> socket.socket:
     return opened
 
 
-def run(seconds: float, names: list[str]) -> None:
+def run(seconds: float, loss: float, names: list[str]) -> None:
+    chance = random.Random(0)
     ports = [_open(name) for name in names]
     by_address: dict[bytes, socket.socket] = {}
     held: deque[tuple[float, socket.socket, bytes]] = deque()
@@ -37,7 +39,7 @@ def run(seconds: float, names: list[str]) -> None:
             return
         for port in (each for each in ports if each.fileno() in ready):
             frame, (_, _, kind, *_) = port.recvfrom(1 << 17)
-            if kind != _OUTGOING:
+            if kind != _OUTGOING and chance.random() >= loss:
                 by_address[frame[_SOURCE]] = port
                 held.append((time.monotonic() + seconds, port, frame))
         while held and held[0][0] <= time.monotonic():
@@ -49,4 +51,4 @@ def run(seconds: float, names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run(float(sys.argv[1]), sys.argv[2:])
+    run(float(sys.argv[1]), float(sys.argv[2]), sys.argv[3:])

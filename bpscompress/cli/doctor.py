@@ -286,7 +286,7 @@ def _scheduler(settings: Settings, cluster: Cluster) -> Iterator[Finding]:
         yield Finding("scheduler", text, fix or "see its log")
         return
     finally:
-        member.sockets.close(flush=False)
+        member.close()
     doing = f"waits for {status['missing']}" if status["missing"] else "its job is running"
     if status["failure"]:
         doing = f"its job has failed: {status['failure']}"

@@ -13,7 +13,7 @@ from ..launch import launchers
 from ..runtime import roles
 from ..runtime.signals import Signalled
 from ..settings import read_role
-from . import doctor
+from . import doctor, sites
 
 _BPSLAUNCH_HELP = """\
 usage: bpslaunch [COMMAND ...]
@@ -34,19 +34,23 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         help="run a whole job on this host",
         description="Starts a scheduler, servers and workers on free loopback ports.",
-        usage="bpscompress run [-n WORKERS] [-s SERVERS] [--restarts N] -- COMMAND ...",
+        usage="bpscompress run [-n WORKERS] [-s SERVERS] [--min-workers N] [--restarts N] "
+        "-- COMMAND ...",
     )
     run.set_defaults(run=_run_job, refuse=run.error)
     run.add_argument("-n", "--workers", type=units.count, default=1, help="default: 1")
     run.add_argument("-s", "--servers", type=units.count, default=1, help="default: 1")
+    run.add_argument("--min-workers", type=units.count, metavar="N", help=sites.MIN_WORKERS)
     run.add_argument(
         "--restarts",
-        type=_restarts,
+        type=sites.restarts,
         default=0,
         metavar="N",
-        help="start the whole job again if it fails, up to N times; default: 0",
+        help="start the whole job again if it fails, or with --min-workers a worker that fails, "
+        "up to N times; default: 0",
     )
     run.add_argument("command", nargs=argparse.REMAINDER, help="what each worker runs")
+    sites.add_commands(commands)
 
     variables = (
         "Reads DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT, DMLC_NUM_WORKER and DMLC_NUM_SERVER, "
@@ -58,9 +62,11 @@ def _parser() -> argparse.ArgumentParser:
     scheduler.add_argument("--fd", type=int, help=argparse.SUPPRESS)
     scheduler.set_defaults(run=lambda args: roles.run_scheduler(args.fd))
     server = commands.add_parser(
-        "server", help="run one of a cluster job's servers", description=variables
+        "server",
+        help="run a further server for `serve`, or one of a cluster job's",
+        description=f"Without an address: {variables}",
     )
-    server.set_defaults(run=lambda _: roles.run_server())
+    sites.add_server_arguments(server)
     demo = commands.add_parser("demo", help="train small models, with and without compression")
     demo.set_defaults(run=_run_demo)
     check = commands.add_parser(
@@ -75,7 +81,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    # After an address, argparse would take options for a part of the command.
+    end = words.index("--") if words[:1] == ["join"] and "--" in words else len(words)
+    args = _parser().parse_args(words[:end])
+    if words[:1] == ["join"]:
+        args.command += words[end + 1 :]
     return _status(lambda: args.run(args))
 
 
@@ -83,7 +94,9 @@ def _run_job(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         args.refuse("a command is needed, as in: bpscompress run -n 2 -- python train.py")
-    return launchers.run_job(args.workers, args.servers, command, restarts=args.restarts)
+    return launchers.run_job(
+        args.workers, args.servers, command, restarts=args.restarts, min_workers=args.min_workers
+    )
 
 
 def _run_demo(_: argparse.Namespace) -> int:
@@ -109,12 +122,6 @@ def bpslaunch(argv: Sequence[str] | None = None) -> int:
         raise ConfigError("DMLC_ROLE is not set; it must be scheduler, server or worker")
 
     return _status(run_role)
-
-
-def _restarts(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a whole number from 0, not {text!r}")
-    return int(text)
 
 
 def _status(command: Callable[[], int]) -> int:

@@ -130,14 +130,19 @@ class Partition:
         self.state.become(state)
 
     def reduce(
-        self, payloads: Sequence[memoryview], result: memoryview, lr: float | None, divisor: float
+        self,
+        payloads: Sequence[memoryview],
+        result: memoryview,
+        lr: float | None,
+        divisor: float,
+        weights: Sequence[float] = (),
     ) -> None:
-        """Runs a server's round on the payloads' floats, summed in this order."""
+        """Runs a server's round on the payloads' floats, weighted and summed in this order."""
         # A flagged payload decodes to NaN, which flags the result and restarts the residual.
-        if self._values == "float64" or isinstance(self.kernel, UserKernel):
-            total = np.empty(self.size, self._values)
+        if weights or self._values == "float64" or isinstance(self.kernel, UserKernel):
+            total = np.empty(self.size, "float64" if self._values == "float64" else "float32")
             for rank, payload in enumerate(payloads):
-                self.decode(payload, total, add=rank > 0)
+                self.decode(payload, total, scale=weights[rank] if weights else 1.0, add=rank > 0)
             self.encode(total, result, lr, divisor=divisor)
             return
         state = self.state

@@ -92,6 +92,12 @@ class State:
                 own = state.settled_residual()
                 state.residual, state.owed = residual + (0 if own is None else own), 0
 
+    def scale_residual(self, factor: float) -> None:
+        for state in filter(None, (self, self.before)):
+            if (residual := state.settled_residual()) is not None:
+                residual *= np.float32(factor)
+                state.residual, state.owed = residual, 0
+
     def drop_arrays(self) -> None:
         """Once another worker has taken them over."""
         for state in filter(None, (self, self.before)):

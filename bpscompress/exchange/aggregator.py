@@ -13,6 +13,7 @@ from ..compression.state import State
 from ..transport.link import Bytes
 from . import wire
 from .members import members_of
+from .reductions import server_divides
 from .rounds import Round
 from .signature import LOAD, WITH_LAYOUT, Signature
 from .stalls import StallDetector
@@ -22,12 +23,31 @@ class Aggregator:
     """Raises `JobError` when the workers disagree, or when a round can never end."""
 
     def __init__(
-        self, workers: Sequence[str], kernels: str, read_lr: Callable[[int, int], float | None]
+        self,
+        workers: Sequence[str],
+        kernels: str,
+        read_lr: Callable[[int, int], float | None],
+        is_elastic: bool = False,
     ) -> None:
-        self._workers, self._kernels, self._read_lr = workers, kernels, read_lr
+        """If it `is_elastic`, rounds end without the workers that have left."""
+        self._kernels, self._read_lr, self._is_elastic = kernels, read_lr, is_elastic
+        self._partitions: dict[tuple[int, int], tuple[Signature, Partition]] = {}
+        self._begin(workers)
+
+    def regroup(self, workers: Sequence[str], is_afresh: bool) -> None:
+        """Forgets the calls, and keeps the residuals unless the training starts afresh."""
+        if is_afresh:
+            self._partitions.clear()
+        growth = len(workers) / len(self._workers)
+        for signature, partition in self._partitions.values():
+            if growth != 1 and signature.average and not server_divides(signature):
+                partition.state.scale_residual(growth)  # the workers divide it by their number
+        self._begin(workers)
+
+    def _begin(self, workers: Sequence[str]) -> None:
+        self._workers = workers
         self._signatures: list[dict[int, Signature]] = [{} for _ in workers]  # by rank, then tensor
         self._newest: dict[int, Signature] = {}  # by tensor
-        self._partitions: dict[tuple[int, int], tuple[Signature, Partition]] = {}
         self._open: dict[tuple[int, int], Round] = {}  # the oldest first
         self._sequences: dict[tuple[int, int], int] = {}  # of the last round that ended
         self._restores: dict[tuple[int, int], dict[int, bytearray]] = {}  # by rank, until a round
@@ -58,15 +78,19 @@ class Aggregator:
         found = ((index, self._partitions.get((tensor, index))) for index in range(count))
         return {index: each[1].state for index, each in found if each}
 
-    def leave(self, rank: int) -> None:
+    def leave(self, rank: int, now: float = 0.0) -> list[Round]:
+        """Returns the rounds that were waiting for it alone."""
         self._left.add(rank)
-        for waiting in list(self._open.values()):
-            self._check_can_end(waiting)
+        try:
+            return [self._close(x, now) for x in list(self._open.values()) if self._can_end(x)]
+        except ValueError as error:
+            raise JobError(f"a worker sent a server a push that makes no sense: {error}") from None
 
     def longest_wait(self, now: float) -> tuple[float, str, int]:
         """How long the oldest open round has waited, for whom, and a worker who waits."""
         for waiting in self._open.values():
-            absent = [rank for rank in waiting.members if rank not in waiting.payloads]
+            awaited = (rank for rank in waiting.members if rank not in waiting.payloads)
+            absent = [rank for rank in awaited if rank not in self._left]
             text = f"{listed((self._workers[rank] for rank in absent), 4)} to push {waiting}"
             for other in self._open.values():
                 if absent[0] in other.payloads:
@@ -168,17 +192,24 @@ class Aggregator:
         current.needed = current.needed or not entry.flags & wire.OPTIONAL
         if entry.flags & wire.TRACED:
             current.traced[rank] = now
-        if rank == current.members[0] and entry.flags & (wire.LR_HERE | wire.LR_IN_FILE):
-            in_file = entry.flags & wire.LR_IN_FILE
+        self._take_lr(current, rank, entry)
+        return self._close(current, now) if self._can_end(current) else None
+
+    def _take_lr(self, current: Round, rank: int, entry: wire.Entry) -> None:
+        """That of the first member which pushes counts."""
+        if not entry.flags & (wire.LR_HERE | wire.LR_IN_FILE):
+            if entry.lr:
+                current.weights[rank] = entry.lr
+        elif rank < current.lr_from:
+            in_file, current.lr_from = entry.flags & wire.LR_IN_FILE, rank
             current.lr = self._read_lr(entry.tensor, entry.sequence) if in_file else entry.lr
             if current.lr is None:
                 raise JobError(
                     f"lr.s does not hold the learning rate for {current}. Was it overwritten?"
                 )
-        if len(current.payloads) < len(current.members):
-            if self._left:
-                self._check_can_end(current)
-            return None
+
+    def _close(self, current: Round, now: float) -> Round:
+        key, signature = (current.tensor, current.index), current.signature
         if current.carried:
             current.check_carried()
         del self._open[key]
@@ -228,11 +259,19 @@ class Aggregator:
         self._partitions[key] = signature, partition
         return partition
 
-    def _check_can_end(self, waiting: Round) -> None:
-        absent = (rank for rank in self._left if rank not in waiting.payloads)
-        gone = next((rank for rank in absent if rank in waiting.members), None)
-        if gone is None:
-            return
+    def _can_end(self, waiting: Round) -> bool:
+        lacking = len(waiting.members) - len(waiting.payloads)
+        if lacking and self._left:
+            absent = (rank for rank in sorted(self._left) if rank not in waiting.payloads)
+            gone = [rank for rank in absent if rank in waiting.members]
+            if self._is_elastic and len(gone) == lacking:
+                waiting.absent = gone
+                return True
+            if gone and not self._is_elastic:
+                self._give_up(waiting, gone[0])
+        return not lacking
+
+    def _give_up(self, waiting: Round, gone: int) -> None:
         if waiting.needed:
             raise JobError(
                 left_early(self._workers[gone], waiting.signature.name, waiting.sequence)

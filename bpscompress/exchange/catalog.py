@@ -198,6 +198,12 @@ class Catalog:
             self._install(plan.partitions, plan.signature.layout, tensor, states)
             del self._loaded[name]
 
+    def set_round(self, name: str, round: int) -> None:
+        """For a name whose payloads the caller makes. The servers follow at the next call."""
+        if found := self.state_of(name):
+            states = [State(round) for _ in found[1]]
+            self.adopt(found[0], states, dict(enumerate(map(records.counters, states))))
+
     def report_unused(self) -> None:
         """Once some loaded names are in use, those that are not may be a sign of a mix-up."""
         if 0 < len(self._loaded) < self._to_report:

@@ -48,7 +48,7 @@ class Channel:
 
     def write_header(self, message: memoryview, offset: int, index: int, length: int) -> None:
         """That of a partition's push."""
-        flags, lr = 0, 0.0
+        flags, lr = 0, self.current.weight
         if self.servers[index] in self.lr_readers:
             flags = wire.LR_IN_FILE
         elif self.lr is not None:
@@ -69,6 +69,7 @@ class Channels:
     def __init__(self) -> None:
         self.by_tensor: dict[int, Channel] = {}
         self.busy: set[Channel] = set()
+        self.most_calls = 0  # on one name
         self.total = 0  # of calls that have joined a queue
         self._by_name: dict[str, Channel | bytes] = {}
         self._used_once: deque[Channel] = deque()
@@ -99,6 +100,8 @@ class Channels:
         channel.queue.append(operation)
         channel.made += 1
         self.total += 1
+        if channel.made > self.most_calls:
+            self.most_calls = channel.made
         self.busy.add(channel)
         return channel
 

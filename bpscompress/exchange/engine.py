@@ -20,10 +20,12 @@ from ..compression.spec import PLAIN, Spec
 from ..compression.state import State, TentativeRound
 from ..device.arrays import DeviceArray
 from ..settings import Settings
-from ..transport.link import WorkerLink
+from ..transport.crew import Regrouping
+from ..transport.link import Interrupted, WorkerLink
 from .announcements import Announcer
 from .catalog import Catalog, TensorMetadata
 from .encoded import EncodedSum
+from .formations import Formations
 from .gathers import Gathers, Value, plain_dtype
 from .meetings import Meeting, Meetings
 from .members import members_of, prefix_for, prefix_of
@@ -31,7 +33,7 @@ from .operations import Broadcast, Operation, Sum
 from .pipeline import Pipeline
 from .server import Server
 from .signature import Signature
-from .stats import Stats, TensorStats
+from .stats import ByteCounts, Stats, TensorStats
 
 _pid = os.getpid()  # asking the system on every call would cost a tenth of a small exchange
 
@@ -51,8 +53,13 @@ class Engine:
         link: WorkerLink,
         on_failure: Callable[[str], None],
         server: Server | None = None,
+        formations: Formations | None = None,
     ) -> None:
-        """`server` is the one in this process, if there is one."""
+        """`server` is the one in this process, if there is one. A job has `formations` if its
+        workers may come and go."""
+        self.formations = formations
+        self._earlier_counts: dict[str, ByteCounts] = {}  # from earlier formations
+        self._earlier_receipts = 0
         self.pid = _pid
         self.resumes = 0
         self.lock = RLock()  # for the catalog
@@ -87,18 +94,47 @@ class Engine:
         self.rank, self.size = self.rank_info.rank, self.rank_info.size
         self.suspended = self.failure_raised = False
         self._settings, self._link, self._server = settings, link, server
-        self.backend = settings.backend
+        self.backend, self.progress, self._on_failure = settings.backend, link.progress, on_failure
         has_servers = self.backend == "ps" and (settings.cluster or self.size > 1)
         self._servers = len(link.servers) if has_servers else 0
-        trusted = bool(settings.secret) or not self._servers
+        self.trusts_peers = bool(settings.secret) or not self._servers
         self._calls: Counter[str] = Counter()
         self.pipeline = Pipeline(link, settings, on_failure)
         self._cut_short = False  # the last wait was, by an exception
-        self._gathers = Gathers(settings, trusted, self._run)
+        self._gathers = Gathers(settings, self.trusts_peers, self._run)
         self._uncounted = Gathers(settings, False, self._run_uncounted)
         self._meetings = Meetings(self.pipeline, self._uncounted)
 
+    def regroup(self, asked: Regrouping) -> None:
+        """Finishes the calls that it can, and returns once the job's next formation has started.
+        The names keep their state."""
+        assert self.formations is not None
+        old = self.pipeline
+        old.close()
+        if old.failure is not None and not old.is_interrupted:
+            self._raise(JobError(old.failure))
+        self.progress.begin_wait()
+        try:
+            link = self.formations.crew.regroup(asked)
+        except JobError as error:
+            old.failure, old.is_interrupted, self.failure_raised = str(error), False, True
+            raise
+        finally:
+            self.progress.end_wait()
+        with self.lock:
+            self._earlier_counts = self._counts()
+            self._earlier_receipts += old.receipt_bytes
+            settings = replace(self._settings, rank_info=link.rank_info)
+            self._begin(settings, link, self._on_failure, None)
+
+    @property
+    def awaits_state(self) -> bool:
+        """Whether this worker has joined a running job, and has yet to get the others' state."""
+        return self.formations is not None and self.formations.awaits_state
+
     def serve_groups(self) -> None:
+        if self.formations:
+            raise ConfigError("a job with a minimum of workers has no groups, since ranks change")
         self._link.serves_groups = True
 
     def members(self, name: str) -> Sequence[int]:
@@ -114,9 +150,15 @@ class Engine:
             raise ConfigError("a forked process cannot exchange; only its parent is in the job")
         if self.suspended:
             raise ConfigError("this worker has suspended its job; call resume() first")
+        if self.formations:
+            if lack := self.formations.lack_of_workers():
+                self.fail(f"cannot go on: {lack}")
+            if self.pipeline.is_interrupted and self.pipeline.failure:
+                if self.formations.goes_alone(is_interrupted=True):
+                    return
+                self._raise(self.formations.explained(self.pipeline.failure))
         if self.pipeline.failure is not None:
-            self.failure_raised = True
-            raise JobError(self.pipeline.failure)
+            self._raise(JobError(self.pipeline.failure))
 
     def fail(self, reason: str) -> NoReturn:
         """Fails the whole job, for a cause that a front end found."""
@@ -140,7 +182,7 @@ class Engine:
     def declare(
         self, name: str, spec: Spec, *, revise: bool = False, size: int | None = None
     ) -> None:
-        if not self.suspended:
+        if not (self.suspended or self.pipeline.is_interrupted):
             self.check()
         with self.lock:
             self.catalog.declare(self._admit(name), spec, revise, size)
@@ -277,6 +319,9 @@ class Engine:
         return Broadcast(signature, nbytes, root == self.rank, priority)
 
     def submit(self, operation: Operation) -> None:
+        if self.formations and self.formations.goes_alone(self.pipeline.is_interrupted):
+            self.formations.end_alone(operation)
+            return
         try:
             self.pipeline.submit(operation)
         except JobError:
@@ -292,16 +337,23 @@ class Engine:
         self.submit(operation)  # last, so that an interrupt leaves no call without its array
 
     def wait(self, operation: Operation) -> None:
-        if not operation.future.done and _pid != self.pid:
-            self.check()
-        try:
-            error = operation.future.wait()
-        except BaseException:
-            self._cut_short = True
-            raise
+        future = operation.future
+        if not future.done:
+            if _pid != self.pid:
+                self.check()
+            self.progress.begin_wait()
+            try:
+                future.wait()
+            except BaseException:
+                self._cut_short = True
+                raise
+            finally:
+                self.progress.end_wait()
         self._cut_short = False
-        if error is not None:
-            self._raise(error)
+        formations = self.formations if isinstance(future.error, Interrupted) else None
+        if formations and formations.goes_alone(self.pipeline.is_interrupted):
+            formations.end_alone(operation)
+        self._raise(future.error)
 
     def allgather(self, array: Array, name: str) -> Array:
         return self._gathers.arrays(array, self._admit(name))
@@ -323,7 +375,8 @@ class Engine:
         self.wait(operation)
 
     def barrier(self, name: str) -> None:
-        self._gathers.barrier(self._admit(name))
+        if not self.awaits_state:  # the others have passed it
+            self._gathers.barrier(self._admit(name))
 
     def stats(self) -> Stats:
         tensors = {
@@ -333,12 +386,13 @@ class Engine:
                 tally.received_bytes,
                 str(self.catalog.applied(name)),
             )
-            for name, tally in self.pipeline.tallies().items()
+            for name, tally in self._counts().items()
         }
+        receipts = self._earlier_receipts + self.pipeline.receipt_bytes
         return Stats(
             sum(tensor.raw_bytes for tensor in tensors.values()),
             sum(tensor.sent_bytes for tensor in tensors.values()),
-            sum(tensor.received_bytes for tensor in tensors.values()) + self.pipeline.receipt_bytes,
+            sum(tensor.received_bytes for tensor in tensors.values()) + receipts,
             self._servers,
             tensors,
         )
@@ -352,6 +406,12 @@ class Engine:
                 f"{name}: root_rank is {rank}, but the {whole} has {counted(size, 'worker')}"
             )
         return rank
+
+    def _counts(self) -> dict[str, ByteCounts]:
+        counts = self.pipeline.tallies()
+        for name, earlier in self._earlier_counts.items():
+            counts[name] = earlier + counts.get(name, ByteCounts())
+        return counts
 
     def _admit(self, name: str) -> str:
         if not isinstance(name, str) or name not in self._names:
@@ -373,7 +433,11 @@ class Engine:
     def _run_uncounted(self, operation: Operation) -> None:
         operation.counted = False
         self.pipeline.submit(operation)
-        if error := operation.future.wait():
+        error = operation.future.wait()
+        if operation.absent or isinstance(error, Interrupted):  # these count on every worker
+            error = error or Interrupted("a worker has dropped out")
+            self.pipeline.interrupt(str(error))
+        if error:
             raise type(error)(*error.args)
 
     def _raise(self, error: Error | None) -> None:

@@ -11,8 +11,8 @@ from .. import _limits
 from .._errors import ConfigError
 from ..compression.partition import Array
 from ..settings import Settings
-from ..transport.link import Bytes
-from . import objects
+from ..transport.link import Bytes, Interrupted
+from . import objects, wire
 from .members import members_of, prefix_for
 from .operations import Broadcast, Operation
 from .signature import Signature
@@ -26,20 +26,24 @@ class Gather(Operation):
     """Each partition holds the next stretch of every worker's bytes. Where their lengths are not
     known, a round before that gathers them. The two are one call, so nothing can come between."""
 
+    gathered: Array
+
     def __init__(
         self,
         signature: Signature,
         own: Array,
         rank: int,
-        workers: int,
+        members: Sequence[int],
         units: int | None,
         unit: int,
     ) -> None:
         """`own` has `units` of `unit` bytes. With None, no worker has anything."""
         super().__init__(signature, 1)
         self._own, self._rank, self._unit = own, rank, unit
+        self._members, self._own_units, workers = members, units, len(members)
         self._step = max(signature.partition_bytes // workers, 1024)
-        self.continues = units is not None
+        self._lacking: set[int] = set()
+        self.continues, self.units = units is not None, [0] * workers
         if self.continues:
             self._prepare(np.array([units], "<i8").view(np.uint8), [8] * workers)
         else:
@@ -50,10 +54,23 @@ class Gather(Operation):
         return 0 if self.continues else self._own.nbytes
 
     def end(self) -> None:
-        pass
+        """A worker that dropped out halfway is left out whole."""
+        if self._lacking:
+            self.absent, parts = sorted(self._lacking), np.split(self.gathered, self._starts[1:-1])
+            self.gathered = np.concatenate([x for i, x in enumerate(parts) if i not in self.absent])
+            self.units = [0 if i in self.absent else x for i, x in enumerate(self.units)]
+
+    def end_alone(self) -> bool:
+        self.absent = [rank for rank in range(len(self._members)) if rank != self._rank]
+        self.units = [
+            0 if i in self.absent else self._own_units or 0 for i in range(len(self._members))
+        ]
+        self.gathered = self._own.copy()
+        return True
 
     def prepare_next_round(self) -> None:
-        self.units = [int(each) for each in self.gathered.view("<i8")]
+        counts = enumerate(self.gathered.view("<i8"))
+        self.units = [0 if rank in self._lacking else int(each) for rank, each in counts]
         shape = sum(self.units), self._unit
         _limits.check_size(self.signature.name, shape, 1, self.signature.partition_bytes)
         self.continues = False
@@ -69,7 +86,9 @@ class Gather(Operation):
         payload[:] = self._flat[index * self._step :][: len(payload)].data
 
     def decode(self, index: int, payload: memoryview, flags: int) -> None:
-        for rank in range(len(self._lengths)):
+        absent, payload = wire.split_ranks(payload) if flags & wire.PARTIAL else ([], payload)
+        self._lacking.update(absent := [*map(self._members.index, absent)])
+        for rank in (each for each in range(len(self._lengths)) if each not in absent):
             start, share = self._starts[rank] + index * self._step, self._share(rank, index)
             self.gathered.data[start : start + share] = payload[:share]
             payload = payload[share:]
@@ -100,17 +119,22 @@ class Gathers:
         return done.gathered.view(dtype).reshape(sum(done.units), *rest)
 
     def objects(self, value: Value, name: str, root: int | None = None) -> list[Value]:
-        """Every worker's value in rank order, or the root's alone."""
+        """The value of every worker that is still there, in rank order, or the root's alone."""
         call = "allgather_object" if root is None else f"broadcast_object from worker {root}"
         position, size = self.position(name)
         senders = range(size) if root is None else [root]
         signature = Signature(name, call, "object", (), self._partition_bytes)
         data = objects.dumps(value, self._trusted) if position in senders else b""
         done = self._gather(signature, np.frombuffer(data, np.uint8), len(data))
+        if root in done.absent:
+            raise Interrupted(
+                f"{name}: worker {root} has dropped out before it had sent its object"
+            )
         bounds = list(pairwise([0, *accumulate(done.units)]))
         return [
             objects.loads(done.gathered[slice(*bounds[rank])].data, self._trusted, rank)
             for rank in senders
+            if rank not in done.absent
         ]
 
     def pass_bytes(self, data: Bytes, sender: int, receiver: int) -> memoryview:
@@ -141,7 +165,9 @@ class Gathers:
         return members.index(self._rank_info.rank), len(members)
 
     def _gather(self, signature: Signature, own: Array, units: int | None, unit: int = 1) -> Gather:
-        operation = Gather(signature, own, *self.position(signature.name), units, unit)
+        members = self.members(signature.name)
+        position = members.index(self._rank_info.rank)
+        operation = Gather(signature, own, position, members, units, unit)
         self._run(operation)
         return operation
 

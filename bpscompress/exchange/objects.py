@@ -41,7 +41,7 @@ def dumps(value: object, trusted: bool) -> bytes:
         return _REFUSED + f"it cannot be pickled: {error!r}".encode(errors="backslashreplace")
 
 
-def loads(data: memoryview, trusted: bool, sender: int) -> Any:
+def loads(data: memoryview, trusted: bool, sender: object) -> Any:
     kind, body = data[:1], data[1:]
     if kind == _REFUSED:
         raise ConfigError(f"worker {sender} cannot send its object: {str(body, 'utf-8')}")

@@ -12,9 +12,10 @@ from .._errors import Error
 from ..compression import _kernels, cuda
 from ..compression.dtypes import Floats
 from ..compression.partition import Array, Partition
+from ..compression.spec import PLAIN
 from ..compression.state import RoundStart, State, TentativeRound
 from ..device.arrays import DeviceArray
-from ..transport.link import Bytes
+from ..transport.link import Bytes, Interrupted
 from . import wire
 from .future import Future
 from .reductions import server_divides
@@ -40,6 +41,8 @@ class Operation(ABC):
     pushed: dict[int, memoryview] | None = None  # what the servers gave back of such a call
     uses_device = True  # for an array there, if its codec can
     stands_for: int | None = None  # bytes in the statistics, if not its array's
+    weight = 0.0  # in an average that is weighted
+    absent: Sequence[int] = ()  # the members, by position, that a gather has ended without
     _needs_copy = False
 
     def __init__(self, signature: Signature, count: int, priority: int = 0) -> None:
@@ -80,6 +83,10 @@ class Operation(ABC):
             self._array.fill(self._flat)
         elif self._copied:
             self._array[...] = self._flat.reshape(self._array.shape)
+
+    def end_alone(self) -> bool:
+        """Ends it as if no other worker were there, if it can."""
+        return False
 
     def prepare_next_round(self) -> None:
         """Raises `Error` if there can be none."""
@@ -167,6 +174,17 @@ class Sum(Operation):
             self.flags |= wire.TAKES_BACK * start.takes_back | wire.EXTENDS * start.extends
             self.flags |= wire.TENTATIVE * bool(self.trial)
             self.restores, self._own_states = self._unsent.get(self.signature.name), {}
+
+    def end_alone(self) -> bool:
+        if self.signature.layout.spec != PLAIN:
+            return False
+        self.uses_device = False
+        self.begin()
+        for index in range(self.count):
+            self.encode(index, payload := wire.allocate(self.push_size(index)))
+            self.decode(index, payload, 0)
+        self.end()
+        return True
 
     def states_before(self) -> Iterator[State]:
         """Each partition's, for a round that was withdrawn after it had been pushed."""
@@ -279,6 +297,8 @@ class Sum(Operation):
 class Broadcast(Operation):
     """The root pushes its bytes and the others push nothing."""
 
+    _has_lost_root = False
+
     def __init__(self, signature: Signature, nbytes: int, is_root: bool, priority: int) -> None:
         self._nbytes, self._step, self._is_root = nbytes, signature.partition_bytes, is_root
         super().__init__(signature, max(-(-nbytes // self._step), 1), priority)
@@ -297,8 +317,19 @@ class Broadcast(Operation):
             payload[:] = self._bytes(index)
 
     def decode(self, index: int, payload: memoryview, flags: int) -> None:
-        if not self._is_root:
+        if flags & wire.PARTIAL:
+            self._has_lost_root = True
+        elif not self._is_root:
             self._bytes(index)[:] = payload
+
+    def end(self) -> None:
+        if self._has_lost_root:
+            name, root = self.signature.name, self.signature.root
+            raise Interrupted(f"{name}: worker {root} has dropped out before it had sent all this")
+        super().end()
+
+    def end_alone(self) -> bool:
+        return self._is_root
 
 
 class Transfer(Operation):

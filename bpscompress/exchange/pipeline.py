@@ -16,7 +16,7 @@ from ..compression.partition import Array
 from ..device.arrays import DeviceArray
 from ..settings import Settings
 from ..transport.host import HostLink
-from ..transport.link import Departure, Message, PeerLost, WorkerLink
+from ..transport.link import Departure, Interrupted, Message, PeerLost, WorkerLink
 from ..transport.placement import Placement, PlacementRequest
 from . import launches, wire, withdrawals
 from .channel import Channel, Channels
@@ -43,6 +43,7 @@ class Pipeline:
         self, link: WorkerLink, settings: Settings, on_failure: Callable[[str], None]
     ) -> None:
         self.failure: str | None = None
+        self.is_interrupted = False  # by a failure that the job may outlast
         self.receipt_bytes = 0
         self._link, self._settings, self._on_failure = link, settings, on_failure
         self._tasks = Tasks(settings.compute.threads, link.wake)
@@ -70,7 +71,7 @@ class Pipeline:
 
     def submit(self, operation: Operation) -> None:
         if self.failure is not None:
-            raise JobError(self.failure)
+            raise (Interrupted if self.is_interrupted else JobError)(self.failure)
         if not self._accepting and operation.counted:
             raise _too_late(operation)
         self._submitted.append(operation)
@@ -161,6 +162,15 @@ class Pipeline:
 
         self._tasks.post(fail)
 
+    def interrupt(self, reason: str) -> None:
+        """Gives up all calls, so that the workers can regroup. It returns once the loop has."""
+
+        def give_up() -> None:
+            raise Interrupted(reason)
+
+        self._tasks.post(give_up)
+        self._thread.join()
+
     def close(self) -> None:
         """Finishes the calls that are under way, and leaves the job."""
         self._accepting = False
@@ -184,6 +194,7 @@ class Pipeline:
                 if (now := time.monotonic()) >= next_check:
                     next_check = now + 0.25
                     self._check_deadline(now)
+                    self._link.progress.count_calls(self._channels.most_calls)
                     self._tell_first_server(self.stall_reporter.look(now, self._leaving.is_wanted))
                     if self._timeline:
                         self._timeline.write_if_due()
@@ -193,6 +204,8 @@ class Pipeline:
             if self.host:
                 self.host.link.close(self._settings.timeout)
             self._link.leave()
+        except Interrupted as error:
+            failure, self.is_interrupted = str(error), True
         except JobError as error:
             cause = self._link.fail(str(error), isinstance(error, PeerLost))
             # If this worker's leaving is what fails the job, its own exit status says more.
@@ -206,11 +219,11 @@ class Pipeline:
             self._tasks.stop()
             if self.host:
                 self.host.link.close()
-            if failure is not None:
+            if failure is not None and not self.is_interrupted:
                 self._on_failure(failure)
-            self.failure = failure
+            self.failure, kind = failure, Interrupted if self.is_interrupted else JobError
             self.ended.settle(
-                JobError(failure) if failure else ConfigError("shutdown() has been called")
+                kind(failure) if failure else ConfigError("shutdown() has been called")
             )
             for operation in self.unfinished():
                 if not operation.future.done:
@@ -332,9 +345,9 @@ class Pipeline:
             self._outbound.add(channel, operation.first, operation.count)
 
     def _leads(self, name: str) -> bool:
-        """Whether this is the worker whose learning rate the servers go by."""
+        """Whether this may be the worker whose learning rate the servers go by."""
         own = self._settings.rank_info
-        return own.rank == members_of(name, own.size)[0]
+        return self._link.is_elastic or own.rank == members_of(name, own.size)[0]
 
     def _tell(self, server: int, channel: Channel, entry: bytes) -> None:
         self._definitions[server].append(entry)

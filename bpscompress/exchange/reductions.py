@@ -1,13 +1,19 @@
 """A server's arithmetic: one partition's payloads in rank order, and one result entry out."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..compression.partition import Array, Partition
 from . import wire
 from .signature import Signature
+
+
+class Turnout(NamedTuple):
+    members: int
+    present: int  # those of them that have pushed
+    weights: Sequence[float] = ()  # one for each payload, or none
 
 
 def server_divides(signature: Signature) -> bool:
@@ -19,17 +25,20 @@ def add_up(
     signature: Signature,
     partition: Partition,
     payloads: Sequence[memoryview],
-    workers: int,
+    turnout: Turnout,
     lr: float | None,
     result: memoryview,
 ) -> int:
     """Fills `result`, and returns its entry's flags."""
-    divisor = workers if signature.average and server_divides(signature) else 1
+    divisor: float = turnout.present if signature.average else 1
     if partition.holds_integers:
-        total, fits = _add_integers(partition, payloads, signature.layout.dtype, divisor)
+        total, fits = _add_integers(partition, payloads, signature.layout.dtype, int(divisor))
         partition.encode(total, result, None)
         return 0 if fits else wire.OVERFLOW
-    partition.reduce(payloads, result, lr, divisor)
+    if signature.average and not server_divides(signature):
+        divisor /= turnout.members  # which the workers divide by, whoever has taken part
+    weights = [each * len(payloads) / sum(turnout.weights) for each in turnout.weights]
+    partition.reduce(payloads, result, lr, divisor, weights if len({*weights}) > 1 else ())
     return 0
 
 

@@ -27,7 +27,10 @@ class Round:
     opened: float
     payloads: dict[int, memoryview] = field(default_factory=dict)  # by rank
     carried: set[int] = field(default_factory=set)  # the ranks whose host sends for them
+    weights: dict[int, float] = field(default_factory=dict)  # by rank
+    absent: Sequence[int] = ()  # the members that it has ended without
     lr: float | None = None
+    lr_from: float = math.inf  # the rank whose learning rate that is
     flags: int = 0  # those that any push has
     needed: bool = False  # by a call that is not optional
     partition: Partition | None = None  # for a call with a layout, once all have pushed
@@ -48,11 +51,13 @@ class Round:
     def reduce(self) -> memoryview:
         """The result's entry. Any thread may run this: no other round touches the partition."""
         payloads, self.payloads = self._in_order(), {}
+        if self.partition is None and self.absent and self.signature.root in (None, *self.absent):
+            return self._joined([wire.packed_ranks(self.absent), *payloads], wire.PARTIAL)
         if self.partition is None:
             return self._joined(payloads)
         state, takes_back = self.partition.state, bool(self.flags & wire.TAKES_BACK)
         if self.signature.call == SAVE:
-            self.askers = [*compress(self.members, payloads)]
+            self.askers = [*compress(self._present, payloads)]
             if not self.askers:
                 return self._joined([])
             return self._joined(records.pack((takes_back and state.before) or state, self._record))
@@ -64,9 +69,11 @@ class Round:
         began = time.monotonic()
         trial = _SOME_TRIAL if self.flags & wire.TENTATIVE else None
         state.open_round(RoundStart(takes_back, bool(self.flags & wire.EXTENDS), trial))
-        flags = reductions.add_up(
-            self.signature, self.partition, payloads, len(self.members), self.lr, body
+        weights = [self.weights[rank] for rank in sorted(self.weights)]
+        turnout = reductions.Turnout(
+            len(self.members), len(self._present), weights * (len(weights) == len(payloads))
         )
+        flags = reductions.add_up(self.signature, self.partition, payloads, turnout, self.lr, body)
         self.summed = began, time.monotonic()
         entry[: wire.HEADER_BYTES] = self.header(len(body), flags)
         return entry
@@ -112,12 +119,16 @@ class Round:
     def _in_order(self) -> list[memoryview]:
         """A carried push is part of another's payload, or names one that it repeats."""
         found = []
-        for rank in self.members:
+        for rank in self._present:
             if rank not in self.carried:
                 found.append(self.payloads[rank])
             elif stub := self.payloads[rank]:
                 found.append(self.payloads[wire.RANK.unpack(stub)[0]])
         return found
+
+    @property
+    def _present(self) -> Sequence[int]:
+        return [x for x in self.members if x not in self.absent] if self.absent else self.members
 
     @property
     def _record(self) -> records.RecordLayout:
@@ -126,8 +137,8 @@ class Round:
             self.signature.layout.spec, self.partition.size, on_server=True
         )
 
-    def _joined(self, parts: Sequence[Bytes]) -> memoryview:
-        return memoryview(b"".join([self.header(sum(map(len, parts))), *parts]))
+    def _joined(self, parts: Sequence[Bytes], flags: int = 0) -> memoryview:
+        return memoryview(b"".join([self.header(sum(map(len, parts)), flags), *parts]))
 
     def __str__(self) -> str:
         return f"{self.signature.name!r} in round {self.sequence}"

@@ -10,7 +10,7 @@ from .._log import log
 from ..compression.partition import choose_kernels
 from ..compression.state import State
 from ..settings import Settings
-from ..transport.link import Bytes, ServerLink
+from ..transport.link import Absence, Bytes, Formation, ServerLink
 from . import wire
 from .aggregator import Aggregator
 from .rounds import Round
@@ -30,8 +30,9 @@ class Server:
         """`at_rest` is called after each pass of the loop that leaves no push waiting."""
         self._link, self._timeout, self._at_rest = link, settings.timeout, at_rest
         kernels = choose_kernels(settings.compute.kernels)
-        self._aggregator = Aggregator(link.workers, kernels, link.read_lr)
-        self._tasks = Tasks(settings.compute.threads, link.wake)
+        self._aggregator = Aggregator(link.workers, kernels, link.read_lr, link.is_elastic)
+        self._threads = settings.compute.threads
+        self._tasks = Tasks(self._threads, link.wake)
         self._outbox: defaultdict[int, list[Bytes]] = defaultdict(list)
         self._for_all: list[Bytes] = []
         self._summed = self._unsent = 0  # since the last flush
@@ -66,16 +67,21 @@ class Server:
         return self._aggregator.states_of(tensor, count)
 
     def _run_once(self) -> None:
-        messages = self._link.poll(0.25)
         complete: list[Round] = []
-        for rank, data in messages:
-            if not data:
-                self._link.send(rank, b"")
-                self._aggregator.leave(rank)
-                continue
-            complete += self._aggregator.receive(rank, data, time.monotonic())
-            if len(data) >= wire.ACKNOWLEDGED_BYTES:
-                self._outbox[rank].append(wire.header(wire.RECEIPT))
+        for event in self._link.poll(0.25):
+            if isinstance(event, Formation):
+                self._tasks.stop()  # and with it the answers to the earlier one
+                self._tasks = Tasks(self._threads, self._link.wake)
+                self._aggregator.regroup(*event)
+            elif isinstance(event, Absence):
+                complete += self._aggregator.leave(event.rank, time.monotonic())
+            elif not event.data:
+                self._link.send(event.peer, b"")
+                complete += self._aggregator.leave(event.peer, time.monotonic())
+            else:
+                complete += self._aggregator.receive(event.peer, event.data, time.monotonic())
+                if len(event.data) >= wire.ACKNOWLEDGED_BYTES:
+                    self._outbox[event.peer].append(wire.header(wire.RECEIPT))
         while self._aggregator.replies:
             self._link.send(*self._aggregator.replies.pop())
         for finished in complete:

@@ -1,7 +1,7 @@
 """What a worker has sent and received."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 
 @dataclass(slots=True)
@@ -11,6 +11,9 @@ class ByteCounts:
     raw_bytes: int = 0
     sent_bytes: int = 0
     received_bytes: int = 0
+
+    def __add__(self, other: "ByteCounts") -> "ByteCounts":
+        return ByteCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True)

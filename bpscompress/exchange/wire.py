@@ -1,7 +1,7 @@
 """Data messages: any number of entries, each a fixed header and a raw body."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +12,11 @@ from .._errors import PayloadError
 DEFINE, PUSH, RESULT, RECEIPT, TIMES, NOTE, RESTORE = 1, 2, 3, 4, 5, 6, 7
 WITHDRAW, RETURNED, DROPPED, FORGET, BLOCKED, QUESTION, COUNTS = 8, 9, 10, 11, 12, 13, 14
 CHECK = 15
-# Flags of a push, the first two from rank 0 alone; of a result; and of a withdrawal.
+# Flags of a push, of a result and of a withdrawal. A push with neither of the first two may have
+# its weight in place of the learning rate.
 LR_HERE, LR_IN_FILE, TRACED, TENTATIVE, TAKES_BACK, OPTIONAL = 1, 2, 4, 8, 16, 32
 EXTENDS, CARRIED = 64, 128
-OVERFLOW = 1
+OVERFLOW, PARTIAL = 1, 2  # the body of a partial result begins with the ranks that it lacks
 SEND_BACK = 1
 
 # A server acknowledges each message of this size or more, and only those count as in flight.
@@ -53,6 +54,16 @@ def header(
     lr: float = 0.0,
 ) -> bytes:
     return HEADER.pack(kind, flags, tensor, partition, sequence, length, lr)
+
+
+def packed_ranks(ranks: Sequence[int]) -> bytes:
+    return b"".join(map(RANK.pack, (len(ranks), *ranks)))
+
+
+def split_ranks(body: memoryview) -> tuple[list[int], memoryview]:
+    """What `packed_ranks` has put in front, and the rest."""
+    end = RANK.size * (1 + RANK.unpack_from(body)[0])
+    return [rank for (rank,) in RANK.iter_unpack(body[RANK.size : end])], body[end:]
 
 
 def entries(message: memoryview) -> Iterator[Entry]:

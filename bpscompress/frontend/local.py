@@ -1,9 +1,10 @@
 """Local steps as every front end offers them: one model, with an algorithm for each optimizer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, count
 from weakref import WeakKeyDictionary
 
@@ -12,6 +13,8 @@ import numpy as np
 from .._errors import ConfigError
 from .._log import counted, log
 from ..algorithms import LocalSteps, Parameter, Recipe
+from ..algorithms.local.keeper import LocalKeeper, Moments, Optimizers
+from ..algorithms.local.lockstep import Lockstep
 from ..algorithms.local.recipe import CODEC, for_changes
 from ..algorithms.replicas import check_same, make_equal
 from ..algorithms.space import HOST, Space
@@ -19,6 +22,7 @@ from ..checkpoint.registry import KEY
 from ..compression.dtypes import is_float
 from ..compression.parse import Params, layered, parse_spec, read_keys, wants_momentum
 from ..compression.partition import Array
+from ..runtime.block import Block
 from ..runtime.group import Group
 from ..runtime.job import Job
 
@@ -58,12 +62,15 @@ class LocalRun:
         self._label = next(x for x in (f"local({i})" for i in count()) if x not in labels.in_use)
         self._full_label = self.group.full_name(self._label)
         if (resumes := labels.abandoned.pop(self._label, None)) is not None:
-            if resumes == job.engine.resumes:  # the workers may have stopped at different steps
+            if resumes == job.engine.resumes and not job.engine.pipeline.is_interrupted:
+                # the workers may have stopped at different steps
                 job.engine.withdraw_unmatched("new local steps")
             self._release(keeps_loaded=True)
         self._algorithms: list[LocalSteps] = []
         self._not_averaged: list[Parameter] = []
         self._has_finished = False
+        self._lockstep: Lockstep | None = None
+        self._block: Block | None = None
 
     @property
     def step(self) -> int:
@@ -84,6 +91,7 @@ class LocalRun:
         frozen: Sequence[Parameter],
         step: int = 0,
         space: Space = HOST,
+        optimizers: Optimizers | None = None,
     ) -> None:
         """Gives all workers the first one's model, or else the state that was loaded.
 
@@ -93,6 +101,7 @@ class LocalRun:
             frozen: Tensors that do not change.
             step: The steps so far, unless the state that was loaded has a count.
             space: Where the copies of the weights are kept.
+            optimizers: For a worker that joins a running job. By default it gets their moments.
         """
         if not any(trained):
             raise ConfigError("the optimizer has no parameter that needs a gradient")
@@ -107,18 +116,22 @@ class LocalRun:
             kind = rule.optimizer if rule else "an optimizer"
             facts[f"compression {index}"] = sorted({str(x.compression()) for x in parameters})
             facts[f"optimizer {index}"] = f"{kind} on {counted(len(parameters), 'tensor')}"
-        check_same(self.group, self._label, facts)
+        formations = self.job.engine.formations  # there a `Block` makes the workers equal
+        if not formations:
+            check_same(self.group, self._label, facts)
 
         # A mask that holds Inf has no change that could be averaged.
         flawed = [
             x.name for x in (*chain(*trained), *buffers) if not _is_finite(x.weights().read())
         ]
-        flawed = self.group.broadcast_object(flawed, 0, f"{self._label}/finite()")
+        if not formations:
+            flawed = self.group.broadcast_object(flawed, 0, f"{self._label}/finite()")
         for each in (x for x in chain(*trained) if x.name in flawed):
             raise ConfigError(f"{each.name} holds NaN or Inf, so it cannot be trained")
         floats = [x for x in buffers if is_float(x.weights().metadata[0]) and x.name not in flawed]
         self._not_averaged = [*frozen, *(each for each in buffers if each not in floats)]
-        self._make_equal(self._not_averaged)
+        if not formations:
+            self._make_equal(self._not_averaged)
         for index, parameters in enumerate(trained):
             label, own = f"{self._label}/{index}", () if index else floats
             self._algorithms.append(
@@ -127,46 +140,66 @@ class LocalRun:
                 )
             )
             made.step, made.on_fault = made.step or step, self._drop_own_changes
-            made.start()
+            if not formations:
+                made.start()
+        if formations or self._recipe.seconds:
+            self._lockstep = Lockstep(self.group, self._label, self._algorithms)
+        if formations:
+            facts["buffers"] = len(floats)
+            self._open_block(optimizers or Moments([*chain(*trained)]), facts)
         self._labels.in_use.add(self._label)
         if self.job.rank == 0:
             log.info("%s", self._describe())
 
     def before_step(self, index: int, new_parameters: Sequence[Parameter] = ()) -> None:
-        self._algorithms[index].before_step()
+        if self._lockstep is None:
+            self._algorithms[index].before_step()
+        elif index == 0:
+            if self._ignores_loads:
+                self._drop_own_changes()
+            self._lockstep.before_step()
         if new_parameters:
             self._name(index, new_parameters)
-            self._algorithms[index].add(new_parameters)
+            with (
+                formations.in_earnest()
+                if (formations := self.job.engine.formations)
+                else ExitStack()
+            ):
+                self._algorithms[index].add(new_parameters)
 
     def inner_rate(self, index: int) -> float:
         return self._algorithms[index].inner_rate
 
     def after_step(self, index: int) -> None:
-        self._algorithms[index].after_step()
+        if self._lockstep is None:
+            self._algorithms[index].after_step()
+        elif index == 0:
+            self._lockstep.after_step()
+        if index == 0:
+            self.job.engine.progress.count_step(self.step)
 
     def finish(self) -> None:
-        first, *others = self._algorithms
-        for each in self._algorithms:
-            each.on_fault = each.drop_own_change
-        # A worker that is still training needs all of them to take part.
-        pool = ThreadPoolExecutor(len(others) or 1)
         try:
-            finishing = [pool.submit(each.finish) for each in others]
-            first.finish()
-            for future in finishing:
-                future.result()
-            self._make_equal(self._not_averaged)
+            if self._ignores_loads:
+                self._drop_own_changes()
+            if self._lockstep:
+                self._lockstep.finish(partial(self._make_equal, self._not_averaged))
+            else:
+                self._finish_side_by_side()
+                self._make_equal(self._not_averaged)
         except BaseException:
             self.abandon()
             raise
-        finally:
-            pool.shutdown(wait=False)
+        if self._block:
+            self._block.close()
         self._release(keeps_loaded=False)
         self._labels.in_use.discard(self._label)
         self._has_finished = True
 
     def abandon(self) -> None:
         """An exception has ended the run. Its state can be saved until the next one starts."""
+        if self._block:
+            self._block.close()
         self._labels.in_use.discard(self._label)
         self._labels.abandoned[self._label] = self._resumes
 
@@ -178,11 +211,11 @@ class LocalRun:
             yield
 
     def before_write(self) -> None:
-        for each in self._algorithms:
+        for each in () if self._ignores_loads else self._algorithms:
             each.before_write()
 
     def after_write(self) -> None:
-        for each in self._algorithms:
+        for each in () if self._ignores_loads else self._algorithms:
             each.after_write()
 
     def save(self) -> Array | None:
@@ -191,6 +224,8 @@ class LocalRun:
         )
 
     def load(self, saved: Array | None, step: int) -> None:
+        if self._ignores_loads:
+            return
         self.job.registry.load_state_dict({} if saved is None else {KEY: saved}, self._full_label)
         for each in self._algorithms:
             each.step = each.step or step
@@ -199,6 +234,35 @@ class LocalRun:
         """In place of `start`, drops what earlier runs or their checkpoints have left for it."""
         self.job.registry.drop_arrays(self._full_label)
         self._release(keeps_loaded=False)
+
+    @property
+    def _ignores_loads(self) -> bool:
+        """A script that resumes from a checkpoint does so on a newcomer too, which knows better."""
+        return (formations := self.job.engine.formations) is not None and formations.is_catching_up
+
+    def _open_block(self, optimizers: Optimizers, facts: Mapping[str, object]) -> None:
+        formations = self.job.engine.formations
+        assert formations is not None
+        assert self._lockstep is not None
+        parts = self._lockstep, self._algorithms, self._not_averaged, optimizers
+        block = LocalKeeper(self.job, *parts, {key: str(x) for key, x in facts.items()}).block
+        is_new = formations.awaits_state
+        block.open()
+        self._block, formations.forgives_calls, formations.is_catching_up = block, True, is_new
+
+    def _finish_side_by_side(self) -> None:
+        """A worker that is still training needs all of them to take part."""
+        first, *others = self._algorithms
+        for each in self._algorithms:
+            each.on_fault = each.drop_own_change
+        pool = ThreadPoolExecutor(len(others) or 1)
+        try:
+            finishing = [pool.submit(each.finish) for each in others]
+            first.finish()
+            for future in finishing:
+                future.result()
+        finally:
+            pool.shutdown(wait=False)
 
     def _release(self, keeps_loaded: bool) -> None:
         """Clears the label's state, here and on the servers."""

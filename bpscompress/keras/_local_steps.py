@@ -1,7 +1,6 @@
 """Local steps for `model.fit`."""
 
 from contextlib import ExitStack
-from typing import Literal
 
 from .._errors import ConfigError
 from ..algorithms import Parameter, Recipe, Tensor
@@ -35,7 +34,7 @@ class LocalStepsCallback(keras.callbacks.Callback):
 
     def __init__(
         self,
-        every: int | Literal["auto"] | None = None,
+        every: int | str | None = None,
         compression_params: Params = None,
         **options: float | None,
     ) -> None:

@@ -1,11 +1,13 @@
 """Starts this host's workers and, for a job on one host, its scheduler and servers."""
 
 import os
+import secrets
 import select
 import signal
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from .._errors import ConfigError
@@ -13,20 +15,26 @@ from ..compression.partition import choose_kernels
 from ..runtime.hosting import own_module
 from ..settings import (
     JOB_FOLDER,
+    LAUNCH,
     MXNET_OVERLAP,
+    SERVED,
     WHOLE_JOB,
     Settings,
     needs_secret,
     read_local_size,
+    read_min_workers,
     read_settings,
+    served,
     usable_cores,
+    with_secret,
 )
 from ..settings.secret import new_secret
 from .processes import Child, Output, Supervisor, print_tagged
+from .tender import Tender
 from .watch import Watch
 
 # These would describe another job.
-_CLUSTER_VARIABLES = ("BYTEPS_GLOBAL_RANK", "DMLC_INTERFACE", "DMLC_NODE_HOST")
+_CLUSTER_VARIABLES = ("BYTEPS_GLOBAL_RANK", "DMLC_INTERFACE", "DMLC_NODE_HOST", SERVED, LAUNCH)
 
 
 class _Ending(NamedTuple):
@@ -40,8 +48,16 @@ def run_job(
     command: Sequence[str],
     output: Output = print_tagged,
     restarts: int = 0,
+    min_workers: int | None = None,
 ) -> int:
-    """`bpscompress run`: a whole job on loopback, started again if it fails. Returns its status."""
+    """`bpscompress run`: a whole job on loopback, started again if it fails. Returns its status.
+    With a minimum of workers, it is each one that fails that is started again."""
+    if least := min_workers or read_min_workers():
+        if least > workers:
+            raise ConfigError(f"--min-workers is {least}, but -n is only {workers}")
+        with _whole_job(servers, "bpscompress run") as (env, listener):
+            env["BPSCOMPRESS_MIN_WORKERS"] = str(least)
+            return _tend(command, env, workers, output, restarts, listener)
     for restart in range(1, restarts + 1):
         status, failed = _run_once(workers, servers, command, output)
         if not failed:
@@ -57,6 +73,12 @@ def _run_once(
     output: Output,
     launcher: str = "bpscompress run",
 ) -> _Ending:
+    with _whole_job(servers, launcher) as (env, listener):
+        return _launch(command, env, workers, output, listener)
+
+
+@contextmanager
+def _whole_job(servers: int, launcher: str) -> Iterator[tuple[dict[str, str], socket.socket]]:
     env = {name: value for name, value in os.environ.items() if name not in _CLUSTER_VARIABLES}
     if needs_secret(env):
         env["BPSCOMPRESS_SECRET"] = new_secret()
@@ -71,7 +93,12 @@ def _run_once(
             "BYTEPS_FORCE_DISTRIBUTED": "1",
             WHOLE_JOB: launcher,
         }
-        return _launch(command, env, workers, output, listener)
+        yield env, listener
+
+
+def join_job(address: str, workers: int, command: Sequence[str], restarts: int = 0) -> int:
+    """`bpscompress join`: this host's workers, for the job that `serve` runs at that address."""
+    return _tend(command, served(os.environ, address), workers, print_tagged, restarts, None)
 
 
 def run_machine(command: Sequence[str]) -> int:
@@ -102,6 +129,35 @@ def _worker_env(env: Mapping[str, str], local_rank: int, workers: int) -> dict[s
     return {**defaults, **env, **rank_info, "DMLC_ROLE": "worker"}
 
 
+def _runnable(command: Sequence[str]) -> Sequence[str]:
+    is_for_shell = len(command) == 1 and not os.path.isfile(command[0])
+    return ["/bin/sh", "-c", command[0]] if is_for_shell else command
+
+
+def _tend(
+    command: Sequence[str],
+    env: Mapping[str, str],
+    count: int,
+    output: Output,
+    restarts: int,
+    listener: socket.socket | None,
+) -> int:
+    """Runs workers whose scheduler decides what becomes of the job when one of them dies."""
+    env = {**env, LAUNCH: secrets.token_hex(8)}
+    settings = with_secret(read_settings("worker", _worker_env(env, 0, count)))
+    choose_kernels(settings.compute.kernels)
+    with Supervisor(output) as supervisor:
+        env |= {JOB_FOLDER: supervisor.folder}
+
+        def start(i: int) -> Child:
+            return supervisor.start(str(i), _runnable(command), _worker_env(env, i, count))
+
+        roles = _start_roles(supervisor, env, listener) if listener else []
+        status = Tender(supervisor, settings, start, count, restarts).run(roles)
+        supervisor.stop(roles, signal.SIGKILL, 5)
+    return status
+
+
 def _launch(
     command: Sequence[str],
     env: Mapping[str, str],
@@ -109,8 +165,7 @@ def _launch(
     output: Output,
     listener: socket.socket | None,
 ) -> _Ending:
-    if len(command) == 1 and not os.path.isfile(command[0]):
-        command = ["/bin/sh", "-c", command[0]]
+    command = _runnable(command)
     each_settings = [read_settings("worker", _worker_env(env, i, count)) for i in range(count)]
     choose_kernels(each_settings[0].compute.kernels)
     with Supervisor(output) as supervisor:

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +74,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         gradient_predivide_factor: float = 1.0,
         prefix: str | None = None,
         num_groups: int = 0,
-        every: int | Literal["auto"] | None = None,
+        every: int | str | None = None,
         local_options: Mapping[str, float] | None = None,
     ) -> None:
         self._job = job = default_job()

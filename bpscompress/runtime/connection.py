@@ -7,16 +7,20 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from .._errors import ConfigError, JobError
-from .._log import start_logging
+from .._log import log, start_logging
 from ..compression.partition import choose_kernels
+from ..exchange.formations import Formations
 from ..exchange.members import members_of
 from ..exchange.server import Server
 from ..exchange.timeline import prepare_folder
 from ..settings import Cluster, Settings, status, with_secret
 from ..transport.all_to_all import AllToAll
-from ..transport.link import ServerLink, WorkerLink
+from ..transport.crew import Crew
+from ..transport.link import JobOver, ServerLink, WorkerLink
 from ..transport.local import LocalWorkerLink
-from ..transport.worker import ZmqWorkerLink
+from ..transport.progress import Progress
+from ..transport.scheduler_client import SchedulerClient
+from ..transport.worker import ZmqWorkerLink, introduction
 from . import hosting
 
 _by_scheduler: WeakValueDictionary[Cluster, "Connection"] = WeakValueDictionary()
@@ -28,6 +32,7 @@ class Connection:
         start_logging(settings.log_level)
         self.settings = settings = with_secret(settings)
         self.server: Server | None = None  # one in this process, whose state a worker can read
+        self.formations: Formations | None = None  # if the job's workers may come and go
         self.is_at_fault = False  # for the job's failure
         self._threads = hosting.Threads()
         self._cluster = _cluster_of(settings)
@@ -42,6 +47,10 @@ class Connection:
         self.report("joined")
         try:
             self.link = self._connect(environ)
+        except JobOver as ending:
+            self.report("left")
+            log.info("%s", ending)
+            raise SystemExit(0) from None
         except JobError as error:
             self.heard_of_failure(str(error))
             self._end_hosted(hosting.ENDING_SECONDS)
@@ -56,6 +65,8 @@ class Connection:
         """Follows the end of the worker's pipeline."""
         if self._cluster:
             _by_scheduler.pop(self._cluster, None)
+        if self.formations:
+            self.formations.crew.leave(failed or self.formations.leaves_early)
         if failed:
             self._end_hosted(hosting.ENDING_SECONDS)
         else:
@@ -82,7 +93,19 @@ class Connection:
         elif cluster.by_hand and settings.rank_info.rank == 0:
             self._threads.start_roles(settings, cluster)
         watch = hosting.processes.check if cluster.workers else lambda: None
-        link = ZmqWorkerLink(settings, cluster, watch)
+        scheduler = SchedulerClient(settings, cluster, watch)
+        link = ZmqWorkerLink(settings, scheduler, Progress())
+        try:
+            answer = scheduler.join("worker", **introduction(settings, cluster))
+            if answer["least"]:
+                self.formations = Formations(crew := Crew(settings, cluster, scheduler, answer))
+                link = crew.first_link(answer)
+            else:
+                link.open(answer, cluster)
+        except BaseException as error:
+            link.fail(f"{link.label} was stopped while joining: {error!r}")
+            link.close()
+            raise
         self.settings = replace(settings, rank_info=link.rank_info)
         return link
 

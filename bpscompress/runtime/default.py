@@ -35,9 +35,12 @@ def is_initialized() -> bool:
 
 def coming_rank_info(backend: str | None) -> RankInfo:
     """This worker's rank and the job's size, as they will be after `init`."""
-    if is_initialized():
-        return default_job().engine.rank_info
-    return read_settings("worker", backend=backend).rank_info
+    if not is_initialized():
+        settings = read_settings("worker", backend=backend)
+        if not (settings.cluster and settings.cluster.is_served):
+            return settings.rank_info
+        init(backend)  # only the scheduler knows
+    return default_job().engine.rank_info
 
 
 def init(backend: str | None = None) -> None:

@@ -20,7 +20,7 @@ from ..exchange.server import Server
 from ..settings import Settings, read_settings, with_secret
 from ..settings.ancestry import state_of
 from ..transport.scheduler import Scheduler
-from ..transport.server import ZmqServerLink
+from ..transport.server import Port, ZmqServerLink
 from . import heap, roles, signals
 from .hosting import DISMISSAL, READY, for_hosted_roles
 
@@ -80,7 +80,7 @@ def main(role: str, worker: int, pipe: int, label: str) -> int:
             scheduler.run()
         else:
             choose_kernels(settings.compute.kernels)
-            link = ZmqServerLink(settings, cluster)
+            link = ZmqServerLink(settings, cluster, Port())
             watcher.job_runs = lambda: True
             Server(link, settings, heap.Trimmer()).run()
     except (ConfigError, JobError) as error:

@@ -87,7 +87,7 @@ class Threads:
     def start_roles(self, settings: Settings, cluster: Cluster) -> None:
         inner = for_hosted_roles(settings, cluster)
         self.start(Scheduler(inner, cluster).run)
-        self.start(lambda: Server(ZmqServerLink(inner, cluster, in_worker=True), inner).run())
+        self.start(lambda: Server(ZmqServerLink(inner, cluster, None), inner).run())
 
     def join(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

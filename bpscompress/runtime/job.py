@@ -2,7 +2,8 @@
 
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from threading import RLock
 from types import TracebackType
 
@@ -14,6 +15,8 @@ from ..exchange.engine import Engine
 from ..exchange.members import prefix_for
 from ..exchange.stats import Stats
 from ..settings import APART, read_resumed, read_settings
+from ..transport.crew import Regrouping
+from ..transport.link import Interrupted
 from . import process
 from .connection import Connection
 from .group import Group
@@ -59,7 +62,8 @@ class Job(Group):
         self._connection = joined = Connection(
             read_settings("worker", self._environ, backend), self._environ
         )
-        engine = Engine(joined.settings, joined.link, joined.heard_of_failure, joined.server)
+        parts = joined.settings, joined.link, joined.heard_of_failure, joined.server
+        engine = Engine(*parts, joined.formations)
         super().__init__(engine, Registry(engine))
         self._settle_in()
 
@@ -131,11 +135,11 @@ class Job(Group):
 
     def save_state(self, folder: str | os.PathLike[str]) -> None:
         """Saves the state of all workers and servers. Every worker calls this."""
-        saving.save(self.registry, folder)
+        self._with_all_present("save_state()", partial(saving.save, self.registry, folder))
 
     def load_state(self, folder: str | os.PathLike[str]) -> None:
         """Replaces all that `save_state` covers. Every worker calls this."""
-        loading.load(self.registry, folder)
+        self._with_all_present("load_state()", partial(loading.load, self.registry, folder))
 
     def state_dict(self) -> StateDict:
         """A copy of this worker's own state, as arrays. It waits for no other worker."""
@@ -159,6 +163,10 @@ class Job(Group):
 
     def suspend(self) -> None:
         """Leaves the job as `shutdown` does, but keeps declarations and trainers for `resume`."""
+        if self.engine.formations:
+            raise ConfigError(
+                "a job with a minimum of workers regroups by itself, without suspend()"
+            )
         with self._lock:
             self._leave(suspending=True)
 
@@ -182,9 +190,29 @@ class Job(Group):
         """Fails the job on all workers, naming `error` as what stopped this one."""
         if self.is_active and self.engine.pid == os.getpid():
             self.engine.failure_raised = True  # the error itself says enough
+            if self.engine.formations:
+                self.engine.formations.leaves_early = True
             if self.engine.pipeline.failure is None:
                 self._connection.is_at_fault = True
                 self.engine.pipeline.abort(f"stopped with {process.last_line(error)}")
+
+    def _with_all_present(self, occasion: str, work: Callable[[], None]) -> None:
+        """Where workers come and go, they first close the gaps in their ranks."""
+        if (formations := self.engine.formations) is None:
+            return work()
+        if formations.awaits_state or formations.is_catching_up:
+            return log.info("%s is left out, since the other workers are past it", occasion)
+        while True:
+            try:
+                with formations.in_earnest():
+                    return work()
+            except Interrupted:
+                if formations.regroup_block:
+                    formations.regroup_block(occasion)
+                else:
+                    self.engine.regroup(Regrouping(takes_newcomers=False, occasion=occasion))
+            if formations.crew.occasion != occasion:  # it had ended on another worker
+                return None
 
     def _settle_in(self) -> None:
         process.add(self)
@@ -203,7 +231,9 @@ class Job(Group):
         engine.pipeline.close()
         engine.suspended, self._has_left = suspending, True
         process.remove(self)
-        failure = engine.pipeline.failure
+        failure, formations = engine.pipeline.failure, engine.formations
+        if formations and engine.pipeline.is_interrupted:
+            failure = None if formations.has_had_block or formations.awaits_state else failure
         self._connection.close(failed=failure is not None)
         if (
             failure is None

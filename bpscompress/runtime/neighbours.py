@@ -11,7 +11,7 @@ _NAME = "neighbours()"
 def link_neighbours(engine: Engine, settings: Settings) -> None:
     """All workers call this as they join. Each host decides for itself."""
     own = engine.rank_info
-    if not 1 < own.machines < own.size:
+    if engine.formations or not 1 < own.machines < own.size:  # a carrier must not drop out
         return
     link, is_linked = HostLink(own.rank), False
     try:

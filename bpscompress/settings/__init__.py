@@ -11,6 +11,7 @@ from .launchers import APART as APART
 from .launchers import torch_group as torch_group
 from .secret import own_secret
 from .start import ROLES, Launch, read_start
+from .start import SERVED as SERVED
 from .start import WHOLE_JOB as WHOLE_JOB
 from .start import Cluster as Cluster
 from .start import RankInfo as RankInfo
@@ -21,6 +22,8 @@ MAX_THREADS = 256
 
 # A launcher's private folder, which it removes when the job ends.
 JOB_FOLDER = "_BPSCOMPRESS_JOB_FOLDER"
+# The name of a launcher that tells the scheduler when one of its workers dies.
+LAUNCH = "_BPSCOMPRESS_LAUNCH"
 
 # MXNet reads this as it is imported. Without it a backward pass is a few large operations of
 # MXNet's engine, and no gradient can leave before they end.
@@ -35,11 +38,15 @@ JOB_VARIABLES = (
     *(f"BYTEPS_TRACE_{name}" for name in ("ON", "START_STEP", "END_STEP", "DIR")),
     "BYTEPS_ENABLE_ASYNC",
     "BPSCOMPRESS_HOST_SUM",
+    "BPSCOMPRESS_MIN_WORKERS",
     *(
         f"BPSCOMPRESS_{name}"
         for name in ("TIMEOUT", "PEER_TIMEOUT", "SECRET", "INSECURE", "KERNELS", "THREADS")
     ),
 )
+
+# These would describe another job.
+_PLACE_VARIABLES = ("DMLC_PS_ROOT_PORT", "BYTEPS_LOCAL_RANK", "BYTEPS_LOCAL_SIZE", WHOLE_JOB)
 
 _LOG_LEVELS = {
     "trace": logging.DEBUG,
@@ -77,6 +84,8 @@ class Settings(Launch):
     trace: Trace | None
     interface: str | None
     node_host: str | None
+    min_workers: int  # for a scheduler. With 0, the job needs all its workers
+    launch: str | None
     job_folder: str | None
     job_label: str  # tells apart the jobs on one host that have no scheduler and no launcher
     insecure: bool
@@ -108,6 +117,12 @@ def needs_secret(environ: Mapping[str, str]) -> bool:
     """Whether a launcher has to make one."""
     variables = Variables(environ)
     return not variables.text("BPSCOMPRESS_SECRET") and not variables.flag("BPSCOMPRESS_INSECURE")
+
+
+def served(environ: Mapping[str, str], address: str) -> dict[str, str]:
+    """The variables for a process of the job that `bpscompress serve` runs at that address."""
+    own = {name: value for name, value in environ.items() if name not in _PLACE_VARIABLES}
+    return own | {SERVED: "1", "DMLC_PS_ROOT_URI": address}
 
 
 def read_local_size(environ: Mapping[str, str] | None = None) -> int:
@@ -148,6 +163,8 @@ def read_settings(
         trace=_read_trace(variables),
         interface=variables.text("DMLC_INTERFACE"),
         node_host=variables.text("DMLC_NODE_HOST"),
+        min_workers=_checked_min_workers(read_min_workers(environ), start),
+        launch=variables.text(LAUNCH),
         job_folder=variables.text(JOB_FOLDER),
         job_label=f"{variables.text('DMLC_PS_ROOT_URI')}:{variables.text('DMLC_PS_ROOT_PORT')}",
         insecure=insecure,
@@ -177,6 +194,8 @@ def read_resumed(
     rank = old.rank if rank is None or rank == -1 else rank
     environ = os.environ if environ is None else environ
     same = read_settings("worker", environ, backend)
+    if same.cluster and same.cluster.is_served:
+        raise ConfigError("under `bpscompress join` there is no resume(); serve with --min-workers")
     if same.launcher:
         size, cluster = same.rank_info.size, same.cluster
         # Where the user has set no DMLC_NUM_WORKER, either count may be meant.
@@ -202,6 +221,20 @@ def read_resumed(
         return read_settings("worker", {**environ, **given}, resizing=True)
     except ConfigError as error:
         raise ConfigError(f"resume({machines}, {servers}, {rank}): {error}") from None
+
+
+def read_min_workers(environ: Mapping[str, str] | None = None) -> int:
+    return Variables(environ).integer("BPSCOMPRESS_MIN_WORKERS", 0, 1, _limits.WORKERS)
+
+
+def _checked_min_workers(least: int, start: Launch) -> int:
+    has_scheduler = start.cluster is not None and not start.cluster.workers
+    if least and not has_scheduler and start.rank_info.size > 1:
+        fix = "Start the job with `bpscompress serve` and `join`, or with `bpscompress run`"
+        if start.launcher == "torchrun":
+            fix = "Use torchrun's own --nnodes=MIN:MAX and --max-restarts, with checkpoints"
+        raise ConfigError(f"BPSCOMPRESS_MIN_WORKERS needs a scheduler of its own. {fix}")
+    return least
 
 
 def _read_trace(variables: Variables) -> Trace | None:

@@ -11,7 +11,7 @@ _FORM = re.compile(r"(?:\[(?P<inner>[^][/\s]+)\]|(?P<host>[^][:/@\s]+))(?::(?P<p
 
 def read_address(variables: Variables) -> tuple[str, int]:
     given = variables.required("DMLC_PS_ROOT_URI")
-    host, port = _split(given)
+    host, port = split_address(given)
     separate = variables.integer("DMLC_PS_ROOT_PORT", port, 1, 65535)
     if port not in (None, separate):
         raise ConfigError(
@@ -23,10 +23,12 @@ def read_address(variables: Variables) -> tuple[str, int]:
 
 def has_address(variables: Variables) -> bool:
     given = variables.text("DMLC_PS_ROOT_URI")
-    return given is not None and bool(variables.text("DMLC_PS_ROOT_PORT") or _split(given)[1])
+    return given is not None and bool(
+        variables.text("DMLC_PS_ROOT_PORT") or split_address(given)[1]
+    )
 
 
-def _split(given: str) -> tuple[str, int | None]:
+def split_address(given: str, source: str = "DMLC_PS_ROOT_URI") -> tuple[str, int | None]:
     text = re.sub(r"(?i)^tcp://", "", given).removesuffix("/")
     if _is_ipv6(text):  # without brackets, its last group is no port
         return text, None
@@ -35,7 +37,7 @@ def _split(given: str) -> tuple[str, int | None]:
         if port is None or 0 < port <= 65535:
             return form["inner"] or form["host"], port
     raise ConfigError(
-        "DMLC_PS_ROOT_URI must be a host, with a port from 1 to 65535 or without, as in 'node1', "
+        f"{source} must be a host, with a port from 1 to 65535 or without, as in 'node1', "
         f"'10.0.0.1:9000', 'tcp://node1:9000' or '[fd00::1]:9000', not {given!r}"
     )
 

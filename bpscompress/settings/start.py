@@ -12,6 +12,8 @@ from .variables import Variables
 
 # The name of a launcher that runs the scheduler and the servers too.
 WHOLE_JOB = "_BPSCOMPRESS_WHOLE_JOB"
+# Set for the workers of `bpscompress join`, and for a server that is given its address.
+SERVED = "_BPSCOMPRESS_SERVED"
 ROLES = ("scheduler", "server", "worker")
 _FOR_TORCH = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -25,6 +27,7 @@ class Cluster:
     # Under mpirun and srun only this is known, and machines and servers are counted as they join.
     workers: int = 0
     label: str = ""  # stands in for the port, where all run on one host with no launcher of ours
+    is_served: bool = False  # by `serve`, which alone knows the counts, and gives out the ranks
 
     @property
     def by_hand(self) -> bool:
@@ -32,7 +35,7 @@ class Cluster:
         return bool(self.label) and not self.workers
 
     def __str__(self) -> str:
-        return f"{self.host}:{self.port}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,9 @@ def read_start(variables: Variables, role: str, backend: str | None, resizing: b
         backend = "torch" if not has_role and _started_for_torch(variables) else "ps"
     launcher, launcher_pid = variables.text(WHOLE_JOB), None
     cluster: Cluster | None
-    if role != "worker":
+    if variables.text(SERVED) and backend != "torch":
+        rank_info, cluster = _read_served(variables)
+    elif role != "worker":
         rank_info, cluster = RankInfo(), _read_cluster(variables)
     elif backend == "torch":
         if variables.text(launchers.APART):
@@ -95,6 +100,13 @@ def _read_cluster(variables: Variables) -> Cluster:
         machines=variables.integer("DMLC_NUM_WORKER", None, 1, _limits.WORKERS),
         servers=variables.integer("DMLC_NUM_SERVER", None, 1, _limits.SERVERS),
     )
+
+
+def _read_served(variables: Variables) -> tuple[RankInfo, Cluster]:
+    local_size = variables.integer("BYTEPS_LOCAL_SIZE", 1, 1, _limits.WORKERS)
+    local_rank = variables.integer("BYTEPS_LOCAL_RANK", 0, 0, local_size - 1)
+    rank_info = RankInfo(local_rank, local_size, local_rank, local_size)
+    return rank_info, Cluster(*read_address(variables), 0, 0, is_served=True)
 
 
 def _read_rank_info(variables: Variables) -> RankInfo:

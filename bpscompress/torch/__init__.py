@@ -15,7 +15,7 @@ from ..frontend.interface import init
 from ..frontend.interface import refusing as _refusing
 from ..frontend.options import Op as _Op
 from ..runtime.default import is_initialized, resume, shutdown, suspend
-from . import parallel
+from . import elastic, parallel
 from ._compression import Compression
 from ._ddp import HookState, compression_hook
 from ._functions import (
@@ -72,6 +72,7 @@ __all__ = [
     "cross_rank",
     "cross_size",
     "declare",
+    "elastic",
     "grouped_allreduce",
     "init",
     "is_initialized",

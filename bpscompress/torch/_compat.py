@@ -97,6 +97,11 @@ def instances_of(kind: type[Kind]) -> list[Kind]:
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
+def schedulers_inside(scheduler: object) -> list[object]:
+    """`SequentialLR` and `ChainedScheduler` do not list theirs publicly."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
 def step_without_hooks(kind: type[Optimizer]) -> Callable[..., object]:
     """PyTorch wraps each class's `step` in its hooks, so a subclass would run them twice."""
     step: Callable[..., object] = kind.step

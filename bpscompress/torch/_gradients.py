@@ -150,6 +150,16 @@ class Gradients:
         for optimizer in self.updates.found():
             self.updates.consider(optimizer, for_good)
 
+    def abandon_step(self) -> None:
+        """Forgets a step whose exchange has been interrupted on all workers."""
+        self.current = None
+        self.averaging.abandon()
+        self.updates.abandon()
+        if passes := self.passes and self.passes():
+            passes.discard()
+        for param in self.parameters:
+            param.grad = None
+
     def begin(self) -> StepExchange:
         if self.current is None:
             self.job.engine.check()

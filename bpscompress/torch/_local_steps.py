@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import TracebackType
-from typing import Literal
 
 from .. import algorithms
 from .._errors import ConfigError
@@ -19,6 +18,7 @@ from . import _compat
 from ._groups import AnyGroup, check_shards, group_of
 from ._import import DDP, Optimizer, Tensor, torch, uncompiled
 from ._moments import drop_mixed_momenta
+from ._optimizer_parcels import TorchOptimizers
 from ._owners import any_exchanged
 from ._packing import KEY, Packed, pack, packed_in, unpack
 from ._parameters import OptimizerView, TorchParameter, check_optimizer, find_groups, params_of
@@ -46,7 +46,8 @@ class LocalSteps:
         model: The model. If it is in DDP, DDP's own exchange is switched off meanwhile.
         optimizer: A plain optimizer, or a list of them.
         every: The number of steps in a round, in which each weight is exchanged once. The default
-            is 1. "auto" chooses the fewest with which the workers hardly wait for the link.
+            is 1. "auto" chooses the fewest with which the workers hardly wait for the link. With a
+            time, such as "30s", each worker takes the steps that it can, and is weighted by them.
         compression_params: The codec for the changes, in place of the default.
         outer_lr: Applies the average change with Nesterov's SGD at this learning rate, in place of
             the default outer optimizer.
@@ -74,7 +75,7 @@ class LocalSteps:
         self,
         model: torch.nn.Module,
         optimizer: Optimizer | Iterable[Optimizer],
-        every: int | Literal["auto"] | None = None,
+        every: int | str | None = None,
         compression_params: Params = None,
         *,
         outer_lr: float | None = None,
@@ -107,7 +108,8 @@ class LocalSteps:
 
     @property
     def step(self) -> int:
-        """The number of steps that this worker has taken, with any that a loss scaler skipped."""
+        """The number of steps taken, with any that a loss scaler skipped. A worker that joins a
+        running job, or that is slower in rounds of a fixed time, takes over the job's count."""
         return self._run.step if self._run else self._steps_before
 
     @property
@@ -225,7 +227,11 @@ class LocalSteps:
         others = [each for each in frozen if each.tensor not in self._parameters]
         if self._to_load is not None:
             run.load(unpack(self._to_load, job.rank, group), step)
-        run.start(trained, buffers, others, step, space_for([*self._parameters], self._offload))
+        self._passed_on = None
+        if job.engine.formations:
+            self._passed_on = TorchOptimizers(self._optimizers, job.engine)
+        space = space_for([*self._parameters], self._offload)
+        run.start(trained, buffers, others, step, space, self._passed_on)
         self._run, self._to_load = run, None
         job.registry.before_loading.add(self._reshard)
 
@@ -267,6 +273,8 @@ class LocalSteps:
         assert self._run is not None
         self._is_dummy_step = _compat.in_dummy_step(optimizer)
         if not self._is_dummy_step:
+            if self._passed_on:
+                self._passed_on.before_step()
             self._run.before_step(index, self._new_parameters(index))
             self._rates[index].scale(self._run.inner_rate(index))
 

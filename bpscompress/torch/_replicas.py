@@ -59,6 +59,8 @@ def broadcast_parameters(
     named = {f"broadcast/{name}": value for name, value in pairs if isinstance(value, Tensor)}
     for name, tensor in named.items():
         check_shape(name, tensor)
+    if job.engine.awaits_state:  # it gets all of the model when it takes part
+        return
     check_same_names(members, members.allgather_object(set(named), "broadcast/names()"))
     check_shards(members, named.items())
     _broadcast_all({members.full_name(name): tensor for name, tensor in named.items()}, root)
@@ -82,6 +84,8 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int = 0) -> None:
     check_optimizer(optimizer)
     for param in params_of(optimizer):
         checked("this optimizer's parameter", param)
+    if job.engine.awaits_state:
+        return
     tensors: list[Tensor] = []
 
     def describe(tensor: Tensor) -> _Description:

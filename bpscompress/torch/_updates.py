@@ -129,6 +129,11 @@ class Updates:
     def come_back(self) -> None:
         self._averaging.come_back()
 
+    def abandon(self) -> None:
+        self._stepping = {}
+        self.come_back()
+        self._forward.arm()
+
     def before_step(self, optimizer: Optimizer) -> None:
         self.consider(optimizer)
         self._check_same_averages(optimizer)

@@ -16,6 +16,7 @@ from ..settings import Settings
 from ..settings.secret import SHORT_SECRET
 
 EVERY = "0.0.0.0"  # all of a host's addresses
+EVERY_V6 = "::"  # and those of IPv6 too
 
 _SIOCGIFADDR = 0x8915
 
@@ -29,14 +30,24 @@ def resolve(host: str) -> str | None:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
+def bracketed(address: str) -> str:
+    return f"[{address}]" if ":" in address else address
+
+
 def tcp(address: str, port: int | str) -> str:
-    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+    return f"tcp://{bracketed(address)}:{port}"
+
+
+def public(host: str, port: int) -> str:
+    if (address := resolve(host)) is None:
+        raise ConfigError(f"--public-address is {host!r}, which has no address")
+    return tcp(address, port)
 
 
 def spellings(name: Any) -> list[str]:
     """The endpoints that a socket's address, as the system gives it, may stand for."""
     if isinstance(name, tuple):
-        return [tcp(str(name[0]), name[1]), tcp(EVERY, name[1])]
+        return [tcp(each, name[1]) for each in (str(name[0]), EVERY, EVERY_V6)]
     return ["ipc://@" + os.fsdecode(name[1:])] if isinstance(name, bytes) else []
 
 
@@ -96,6 +107,18 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
+def stays_on_host(endpoint: str) -> bool:
+    return is_loopback(endpoint.removeprefix("tcp://").rpartition(":")[0].strip("[]"))
+
+
+def every_address() -> str:
+    try:
+        socket.create_server((EVERY_V6, 0), family=socket.AF_INET6, dualstack_ipv6=True).close()
+    except (OSError, ValueError):  # this host has no IPv6
+        return EVERY
+    return EVERY_V6
+
+
 def is_loopback_only_here(host: str, address: str) -> bool:
     """Debian and Ubuntu map a host's own name to loopback, though it leads others here too."""
     named = any(map(str.isalpha, host)) and "localhost" not in host.lower()
@@ -108,7 +131,7 @@ def warn_if_open(address: str, settings: Settings) -> None:
     if not settings.secret:
         log.warning(
             "anyone who can reach %s can join or stop this job, since BPSCOMPRESS_INSECURE is set",
-            "this host" if address == EVERY else address,
+            "this host" if address in (EVERY, EVERY_V6) else address,
         )
     elif len(settings.secret) < SHORT_SECRET:
         log.warning("the secret is short enough to guess; use a long phrase")

@@ -1,10 +1,13 @@
-"""Control messages: a magic word, the protocol's version, and a JSON object with a `type`."""
+"""Control messages: a magic word, the protocol's version, and a JSON object with a `type`.
+
+A `body` of bytes may follow the object, after a zero byte.
+"""
 
 import json
 import struct
 from typing import Any
 
-VERSION = 3
+VERSION = 4
 REASON_LENGTH = 20_000  # a longer cause of failure is cut short
 
 _HEADER = struct.Struct("<4sH")
@@ -14,7 +17,9 @@ Control = dict[str, Any]
 
 
 def encode(message: Control) -> bytes:
-    return _HEADER.pack(_MAGIC, VERSION) + json.dumps(message).encode()
+    fields = {key: value for key, value in message.items() if key != "body"}
+    tail = (b"\0", message["body"]) if "body" in message else ()
+    return b"".join([_HEADER.pack(_MAGIC, VERSION), json.dumps(fields).encode(), *tail])
 
 
 def decode(data: bytes) -> Control | None:
@@ -23,8 +28,15 @@ def decode(data: bytes) -> Control | None:
         return None
     if (version := _HEADER.unpack_from(data)[1]) != VERSION:
         return {"type": "foreign", "version": version}
+    text, has_body, body = data[_HEADER.size :].partition(b"\0")
     try:
-        message = json.loads(data[_HEADER.size :])
+        message = json.loads(text)
     except (ValueError, RecursionError):
         return None
-    return message if isinstance(message, dict) and isinstance(message.get("type"), str) else None
+    if (
+        not isinstance(message, dict)
+        or not isinstance(message.get("type"), str)
+        or "body" in message
+    ):
+        return None
+    return message | {"body": body} if has_body else message

@@ -15,7 +15,8 @@ import zmq
 
 from . import addresses
 
-EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+REFUSALS = frozenset({zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.EVENT_HANDSHAKE_FAILED_AUTH})
+EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | sum(REFUSALS)
 
 _GREETING_BYTES = 8192
 _ROUND_SECONDS = 0.002
@@ -30,11 +31,12 @@ class Door:
         self.monitor, self.endpoint = monitor, endpoint
         self._unknown: set[int] = set()  # descriptors, which are ZeroMQ's
         self._due = 0.0
+        self.seen: set[int] = set()  # the kinds of event, for an owner that would have read them
 
-    def welcome(self, hello: zmq.Frame) -> None:
-        """The connection that brought this frame is a worker's."""
+    def welcome(self, fd: int) -> None:
+        """That connection is one of the job's."""
         self._read_monitor()
-        self._unknown -= {hello.get(zmq.SRCFD)}
+        self._unknown.discard(fd)
 
     def patience(self, seconds: float) -> float:
         """How long a wait may last before `look` is due."""
@@ -53,7 +55,9 @@ class Door:
         while self.monitor.poll(0):
             event = self.monitor.recv_multipart()[0]
             kind, fd = (int.from_bytes(part, sys.byteorder) for part in (event[:2], event[2:6]))
-            (self._unknown.add if kind == zmq.EVENT_ACCEPTED else self._unknown.discard)(fd)
+            self.seen.add(kind)
+            if kind not in REFUSALS:
+                (self._unknown.add if kind == zmq.EVENT_ACCEPTED else self._unknown.discard)(fd)
 
     def _hung_up_on(self, fd: int) -> bool:
         # ZeroMQ may close it at any moment, and the number go to another file. A copy stays put.

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from .._errors import JobError
 from .placement import Placement, PlacementRequest
+from .progress import Progress
 
 Bytes = bytes | memoryview
 
@@ -18,6 +19,14 @@ WINDOW_BYTES = 1 << 20
 
 class PeerLost(JobError):
     """The job failed because a process died or fell silent, not for anything that it said."""
+
+
+class Interrupted(PeerLost):
+    """A call cannot end, but the job's workers may come and go, and so can regroup."""
+
+
+class JobOver(JobError):
+    """It has ended well, and a latecomer is not needed."""
 
 
 class Message(NamedTuple):
@@ -32,12 +41,27 @@ class Departure(NamedTuple):
     worker: str
 
 
+class Absence(NamedTuple):
+    """Rounds are to end without this worker from now on."""
+
+    rank: int
+
+
+class Formation(NamedTuple):
+    """The workers have regrouped. They have new ranks, and count their rounds from 0."""
+
+    workers: Sequence[str]
+    is_afresh: bool  # none of them has trained here before
+
+
 class WorkerLink(Protocol):
     label: str  # how messages name this worker
     servers: Sequence[str]  # and each server
     window_bytes: int  # how much may be in flight, for each server
     busy: bool  # set by the pipeline while calls are under way
     serves_groups: bool  # set once some workers may go on exchanging after others have left
+    is_elastic: bool  # rounds may end without some workers
+    progress: Progress
 
     def place(self, requests: list[PlacementRequest]) -> None:
         """Asks where partitions go. The answers come from `poll`."""
@@ -65,6 +89,7 @@ class ServerLink(Protocol):
     label: str  # how messages name this server
     workers: Sequence[str]  # and each worker
     stopped: bool  # every worker has left
+    is_elastic: bool
 
     def read_lr(self, tensor: int, sequence: int) -> float | None: ...
 
@@ -72,7 +97,7 @@ class ServerLink(Protocol):
 
     def send_to_all(self, data: Bytes) -> None: ...
 
-    def poll(self, seconds: float) -> list[Message]: ...
+    def poll(self, seconds: float) -> Sequence[Message | Absence | Formation]: ...
 
     def wake(self) -> None: ...
 

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from .._errors import JobError
 from .link import WINDOW_BYTES, Bytes, Message, PeerLost
 from .placement import Placement, PlacementRequest, Placer
+from .progress import Progress
 
 Event = TypeVar("Event")
 
@@ -18,6 +19,7 @@ class End(Generic[Event]):
     def __init__(self, failures: list[JobError]) -> None:
         self.inbox: SimpleQueue[Event | None] = SimpleQueue()
         self._failures = failures
+        self.is_elastic, self.progress = False, Progress()
 
     def poll(self, seconds: float) -> list[Event]:
         # Before Python 3.13, a SimpleQueue that has not been found empty since its last item may

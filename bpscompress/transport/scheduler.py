@@ -1,68 +1,104 @@
-"""The scheduler: puts `Membership` on a socket, and notices who has gone."""
+"""The scheduler: puts a `Membership` on a socket, and notices who has gone."""
 
 import errno
+import signal
 import time
 from socket import gethostname
 
 import zmq
 
-from .. import _limits
 from .._errors import ConfigError, JobError
 from .._log import log
 from ..settings import Cluster, Settings
 from ..settings.secret import FILE_NAME
 from . import addresses, control, sockets
+from .door import REFUSALS, Door
+from .elastic import ElasticMembership
+from .extension import Extension
 from .lr_file import Address
 from .membership import Membership, Outbox
 from .origin import Origin
-from .pieces import Assembly
+from .seating import Seating
+from .switchboard import Switchboard
 
 REMINDER_SECONDS = 3.0
-_PROBE_SECONDS = 1.0
+_FAREWELL_SECONDS = 1.0
 _LATECOMER_SECONDS = 2.0
 
 
 class Scheduler:
     def __init__(self, settings: Settings, cluster: Cluster, fd: int | None = None) -> None:
-        """Listens at the cluster's address, which `fd` may already hold."""
-        sockets.require_descriptors(
-            "the scheduler", cluster.machines + cluster.servers + cluster.workers
-        )
+        """Listens at the cluster's address, which `fd` may already hold. That of `serve` has an
+        `extension`, through which a server can share the port."""
+        connections = cluster.machines + cluster.servers + cluster.workers * (1 + cluster.is_served)
+        sockets.require_descriptors("the scheduler", connections)
         self._timeout = settings.timeout
         self._reminds = not settings.launcher  # there the workers' word is enough
-        tell_apart = Origin.own().tell_apart if cluster.by_hand else None
-        self._membership = Membership(cluster, settings.peer_timeout, tell_apart)
-        self._assembly = Assembly[bytes](_limits.CONTROL_MESSAGE_BYTES)
+        self._membership = _membership_for(settings, cluster)
         self._secret_file, self._has_refused = settings.secret_file, False
+        self._missing, self._waiting_since, self._next_reminder = "", 0.0, 0.0
         self._sockets = sockets.Sockets(settings)
+        self.extension = Extension(self._sockets.wake)
+        self._door: Door | None = None
+        self._dismissed: set[bytes] = set()  # those that have been sent their last message
         try:
             if cluster.label:
                 self._socket = self._listen_on_this_host(cluster.label)
+            elif cluster.is_served:
+                self._socket = self._listen_for_both(settings, cluster)
             else:
                 self._socket = self._listen(settings, cluster, fd)
         except BaseException:
             self._sockets.close(flush=False)
             raise
-        self._monitor = self._sockets.monitor(self._sockets.watch(self._socket))
+        self._sockets.watch(self._socket)
+        self._monitor = self._door.monitor if self._door else self._sockets.monitor(self._socket)
+        self._board = Switchboard(self._socket, settings.peer_timeout, self._door)
 
     @property
     def running(self) -> bool:
         return self._membership.running
 
+    @property
+    def port(self) -> int:
+        return int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
     def run(self) -> None:
         """Returns when all workers have left, and raises `JobError` if the job fails."""
+        membership = self._membership
         try:
-            self._serve()
+            next_look = 0.0
+            while not membership.finished and membership.failure is None:
+                self._run_once(0.25)
+                if (now := time.monotonic()) >= next_look:
+                    next_look = now + 0.5
+                    self._mind_the_wait(now)
             self._see_off()
         except BaseException as error:
-            self._deliver(self._membership.fail(f"the scheduler was stopped: {error!r}", lost=True))
+            # Workers that can wait for another scheduler do, unless a person has stopped this one.
+            if not membership.least or getattr(error, "number", signal.SIGINT) == signal.SIGINT:
+                self._deliver(membership.fail(f"the scheduler was stopped: {error!r}", lost=True))
             raise
         finally:
-            if address := Address.here(self._membership.lr_file):
+            if address := Address.here(membership.lr_file):
                 address.remove()
             self._sockets.close(flush=True)
-        if self._membership.failure is not None:
-            raise JobError(self._membership.failure)
+        if membership.failure is not None:
+            raise JobError(membership.failure)
+
+    def _listen_for_both(self, settings: Settings, cluster: Cluster) -> sockets.Socket:
+        if (address := addresses.resolve(cluster.host)) is None:
+            raise ConfigError(f"--host is {cluster.host!r}, which has no address")
+        socket = self._sockets.listener(data=True)
+        try:
+            self._door = self._sockets.bind_with_door(socket, addresses.tcp(address, cluster.port))
+        except zmq.ZMQError as error:
+            raise ConfigError(
+                f"cannot listen on {addresses.bracketed(address)}:{cluster.port} (--host, --port): "
+                + zmq.strerror(error.errno or 0)
+            ) from None
+        addresses.warn_if_open(address, settings)
+        return socket
 
     def _listen_on_this_host(self, label: str) -> sockets.Socket:
         socket = self._sockets.listener(data=False)
@@ -106,68 +142,82 @@ class Scheduler:
             )
         return socket
 
-    def _serve(self) -> None:
+    def _run_once(self, seconds: float) -> None:
+        membership, board = self._membership, self._board
+        ready = self._sockets.wait(min(seconds, board.seconds_to_next_look()))
+        self._deliver(membership.tick(time.monotonic()))
+        self.extension.pass_out(board)
+        self._read()
+        if self._door:
+            seen, self._door.seen = self._door.seen, set()
+        else:
+            seen = {event for event, _ in sockets.events(self._monitor) if self._monitor in ready}
+        if zmq.EVENT_DISCONNECTED in seen:
+            board.note_closing()
+        if not self._has_refused and REFUSALS & seen and self._missing:
+            self._has_refused = True
+            log.warning("%s", _refused(self._secret_file))
+        if losses := board.losses():
+            self._read()  # their last words say more than their absence
+        for peer, how in losses:
+            self._deliver(membership.lose(peer, how))
+        while membership.news:
+            line = membership.news.pop(0)
+            if self._reminds:
+                log.info("%s", line)
+
+    def _mind_the_wait(self, now: float) -> None:
         membership = self._membership
-        began = time.monotonic()
-        next_probe, next_reminder = began, began + REMINDER_SECONDS
-        while not membership.finished and membership.failure is None:
-            ready = self._sockets.wait(next_probe - time.monotonic())
-            self._read()
-            now = time.monotonic()
-            seen = sockets.events(self._monitor) if self._monitor in ready else []
-            if zmq.EVENT_DISCONNECTED in seen:
-                next_probe = min(next_probe, now + 0.05)
-            if now >= next_probe:
-                # The monitor does not say whose connection ended; a send that fails does.
-                next_probe = now + _PROBE_SECONDS
-                probe = {"type": "probe"}
-                if not membership.running:
-                    probe = {"type": "waiting", "missing": membership.missing()}
-                self._deliver(membership.to_all(probe))
-            if membership.running:
-                continue
-            if not self._has_refused and sockets.REFUSALS.intersection(seen):
-                self._has_refused = True
-                log.warning("%s", _refused(self._secret_file))
-            if now - began > self._timeout:
-                self._deliver(membership.fail(never_joined(membership.missing(), self._timeout)))
-            elif self._reminds and now >= next_reminder:
-                next_reminder = now + REMINDER_SECONDS
-                log.warning("waiting for %s to join", membership.missing())
+        if (missing := membership.missing()) != self._missing:
+            if not self._missing:
+                self._waiting_since, self._next_reminder = now, now + REMINDER_SECONDS
+            self._missing = missing
+            self._deliver(membership.to_all({"type": "waiting", "missing": missing}))
+        if missing and now - self._waiting_since > self._timeout:
+            self._deliver(membership.fail(never_joined(missing, self._timeout)))
+        elif missing and self._reminds and now >= self._next_reminder:
+            self._next_reminder = now + max(REMINDER_SECONDS, (now - self._waiting_since) / 2)
+            log.warning("waiting for %s to join", missing)
 
     def _see_off(self) -> None:
-        """Lets the others hang up first: closing resets a connection, which can lose last words.
-        If the job never began, those who are still starting get a moment to hear why."""
+        """Waits until all have heard its last words. If the job never began, those who are still
+        starting get a moment to hear why."""
         more_may_come = not self._membership.running
-        deadline = time.monotonic() + (_LATECOMER_SECONDS if more_may_come else _PROBE_SECONDS)
-        probe, peers = control.encode({"type": "probe"}), list(self._membership.members)
-        while (peers or more_may_come) and time.monotonic() < deadline:
-            self._sockets.wait(0.02)
-            sockets.events(self._monitor)
-            peers = [peer for peer in peers if sockets.send(self._socket, probe, peer)]
-            self._read()
+        seconds = _LATECOMER_SECONDS if more_may_come else _FAREWELL_SECONDS
+        deadline = time.monotonic() + (self._timeout if self._membership.finished else seconds)
+        while time.monotonic() < deadline:
+            self._dismissed = {*filter(self._board.awaits_receipt, self._dismissed)}
+            if not (more_may_come or self._dismissed):
+                return
+            self._run_once(0.02)
 
     def _read(self) -> None:
         """Takes more than members ever have waiting, but not all of a flood."""
-        for peer, *frames in sockets.receive(
-            self._socket, 4096 + 4 * len(self._membership.members)
-        ):
-            try:
-                data = self._assembly.add(peer.bytes, [frame.buffer for frame in frames])
-            except JobError:
-                data = memoryview(control.encode({"type": "garbled"}))  # ends a member's job
-            if data and (message := control.decode(bytes(data))):
-                self._deliver(self._membership.receive(peer.bytes, message))
+        membership, board = self._membership, self._board
+        for arrival in board.receive(4096 + 4 * len(membership.members)):
+            peer, is_data, data = arrival
+            if is_data:
+                self.extension.pass_in(arrival) if self._door else board.forget(peer)
+            elif message := {"type": "garbled"} if data is None else control.decode(bytes(data)):
+                self._deliver(membership.receive(peer, message))
+                if (member := membership.members.get(peer)) and member.request.is_watched:
+                    board.trust_launcher(peer)
 
     def _deliver(self, outbox: Outbox) -> None:
-        gone = [
-            peer for peer, message in outbox
-            if not sockets.send(self._socket, control.encode(message), peer)
-        ]  # fmt: skip
-        if gone:
-            self._read()  # their last words say more than their absence
-        for peer in gone:
-            self._deliver(self._membership.lose(peer))
+        for peer, message in outbox:
+            for each in message["workers"] if message["type"] == "status" else ():
+                each["silent_seconds"] = self._board.silence_of(each.pop("peer").encode())
+            self._board.send(peer, control.encode(message))
+            if message["type"] in ("stop", "abort"):
+                self._dismissed.add(peer)
+
+
+def _membership_for(settings: Settings, cluster: Cluster) -> Membership:
+    if settings.min_workers:
+        return ElasticMembership(cluster, settings.min_workers, settings.peer_timeout)
+    if cluster.is_served:
+        return Seating(cluster)
+    return Membership(cluster, Origin.own().tell_apart if cluster.by_hand else None)
 
 
 def _refused(secret_file: str | None) -> str:

@@ -1,76 +1,109 @@
 """A server's link to the workers, over ZeroMQ."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import zmq
 
-from .. import _limits
 from .._errors import ConfigError, JobError
 from .._log import log
 from ..settings import Cluster, Settings
 from . import addresses, control, sockets
-from .link import Bytes, Message
+from .control import Control
+from .extension import Extension
+from .link import Absence, Bytes, Formation, Message
 from .lr_file import Address, LrFile
-from .pieces import Assembly
 from .scheduler_client import SchedulerClient
+from .switchboard import Switchboard
 
 # From each worker. TCP holds back the rest, so a server that falls behind does not take in every
 # worker's whole step beside the results that it is making.
 _WAITING_MESSAGES = 1
 _POLLED_BYTES = 32768  # a poll ends at this much: what it takes out, ZeroMQ fills up again
+_ENTRY_BYTES = 256
+
+
+class Port(NamedTuple):
+    """Where a server in a process of its own listens."""
+
+    number: int | None = None  # by default the system picks one
+    public_host: str | None = None  # by which workers reach it, through NAT or a forward
+    public_number: int | None = None
 
 
 class ZmqServerLink:
-    def __init__(self, settings: Settings, cluster: Cluster, *, in_worker: bool = False) -> None:
-        """Returns once the whole job has joined. `in_worker` means as one of a worker's threads."""
+    def __init__(
+        self, settings: Settings, cluster: Cluster, where: Port | Extension | None
+    ) -> None:
+        """Returns once the whole job has joined. With None, it is one of a worker's threads."""
         self._scheduler = SchedulerClient(settings, cluster)
         self._sockets = self._scheduler.sockets
-        self._ranks: dict[bytes, int] = {}
-        self._peers: dict[int, bytes] = {}
-        self._assembly = Assembly[int](_limits.DATA_MESSAGE_BYTES)
+        self._ranks: dict[bytes, int] = {}  # by token
+        self._tokens: dict[int, bytes] = {}
+        self._early: dict[
+            bytes, Control | None
+        ] = {}  # from those who heard of a formation before we did
+        self._socket: sockets.Socket | None = None
         self._lr_file: LrFile | None = None
         self._lr_address: Address | None = None
-        self.stopped = False
+        self.stopped = self.is_elastic = False
         self.label = "a server"
+        self._board: Switchboard | Extension
         try:
             self._scheduler.locate()
-            start = self._scheduler.join(
-                "server", endpoint=self._listen(settings, cluster, in_worker)
-            )
-            self._lr_address = Address.here(start["lr_file"])
-            sockets.require_descriptors(start["label"], len(start["workers"]))
+            if isinstance(where, Extension):
+                self._board, where.wake_server, endpoint = where, self.wake, ""
+            else:
+                endpoint = self._listen(settings, cluster, where)
+            start = self._scheduler.join("server", endpoint=endpoint)
+            self._lr_address, self.is_elastic = Address.here(start["lr_file"]), start["least"] > 0
+            self._begin(start)
         except BaseException as error:
             self.fail(f"a server was stopped while joining: {error!r}", lost=True)
             self.close()
             raise
-        self.label, self._job = start["label"], start["job"]
-        self.workers: Sequence[str] = start["workers"]
-        self._sockets.watch(self._socket)
+        if self._socket:
+            self._sockets.watch(self._socket)
+
+    @property
+    def may_come_back(self) -> bool:
+        """Whether it has only lost its scheduler, for whose return the workers wait."""
+        return self.is_elastic and self._scheduler.is_cut_off
 
     def read_lr(self, tensor: int, sequence: int) -> float | None:
         return self._lr_file.read(tensor, sequence) if self._lr_file else None
 
     def send(self, rank: int, data: Bytes) -> None:
         # If the worker is gone, it or the scheduler says why.
-        sockets.send(self._socket, data, self._peers[rank])
+        if token := self._tokens.get(rank):
+            self._board.send(token, data)
 
     def send_to_all(self, data: Bytes) -> None:
         shared = sockets.framed(data)
-        for rank in range(len(self.workers)):
-            sockets.send(self._socket, shared, self._peers[rank])
+        for token in self._tokens.values():
+            self._board.send(token, shared)
 
-    def poll(self, seconds: float) -> list[Message]:
+    def poll(self, seconds: float) -> list[Message | Absence | Formation]:
         ready = self._sockets.wait(seconds)
-        if any(message["type"] == "stop" for message in self._scheduler.read(ready)):
-            self.stopped = True
-        messages = []
+        events: list[Message | Absence | Formation] = []
+        for message in self._scheduler.read(ready):
+            self.stopped |= message["type"] == "stop"
+            if message["type"] == "gone":
+                self._drop(message["rank"])
+                events.append(Absence(message["rank"]))
+            elif message["type"] == "start":
+                self._begin(message)
+                events = [Formation(self.workers, message["is_afresh"])]
         most = len(self.workers) if self._socket in ready else 0
-        for peer, *frames in sockets.receive(self._socket, most, _POLLED_BYTES):
-            if (rank := self._ranks.get(peer.bytes)) is None:
-                self._welcome(peer.bytes, frames[0])
-            elif (data := self._assembly.add(rank, [*map(sockets.kept, frames)])) is not None:
-                messages.append(Message(rank, data))
-        return messages
+        for token, is_data, data in self._board.receive(most, _POLLED_BYTES):
+            if (rank := self._ranks.get(token)) is None:
+                is_sound = is_data and data is not None and len(data) < _ENTRY_BYTES
+                self._let_in(token, control.decode(bytes(data or b"")) if is_sound else None)
+            elif data is None:
+                raise JobError(f"{self.workers[rank]} sent a server a message that is garbled")
+            else:
+                events.append(Message(rank, data))
+        return events
 
     def wake(self) -> None:
         self._sockets.wake()
@@ -83,43 +116,68 @@ class ZmqServerLink:
             self._lr_address.remove()
         if self._lr_file:
             self._lr_file.close()
-        self._sockets.close(flush=False)
+        self._scheduler.close()
 
-    def _listen(self, settings: Settings, cluster: Cluster, in_worker: bool) -> str:
+    def _begin(self, start: Control) -> None:
+        sockets.require_descriptors(start["label"], len(start["workers"]))
+        for rank in list(self._tokens):
+            self._drop(rank)
+        self.label, self._job = start["label"], start["job"]
+        self.workers: Sequence[str] = start["workers"]
+        self._awaited = set(range(len(self.workers)))
+        early, self._early = self._early, {}
+        for token, entry in early.items():
+            self._let_in(token, entry)
+
+    def _drop(self, rank: int) -> None:
+        self._awaited.discard(rank)
+        if token := self._tokens.pop(rank, None):
+            del self._ranks[token]
+            self._board.forget(token)
+
+    def _listen(self, settings: Settings, cluster: Cluster, port: Port | None) -> str:
         address, why = addresses.chosen_address(settings) or (self._scheduler.address, None)
-        if not why and addresses.is_loopback_only_here(cluster.host, address):
+        if port and port.public_host and not why:
+            address, why = addresses.every_address(), "--public-address"
+        elif not why and addresses.is_loopback_only_here(cluster.host, address):
             # Each worker then comes by the address that it has for the scheduler.
             address, why = addresses.EVERY, "DMLC_PS_ROOT_URI"
-        self._socket = self._sockets.listener(data=True)
-        if not in_worker:  # there the GIL may stop it for so long that TCP would give up
-            self._socket.setsockopt(zmq.RCVHWM, _WAITING_MESSAGES)
+        socket = self._socket = self._sockets.listener(data=True)
+        if port:  # in a worker, the GIL may stop it for so long that TCP would back off for minutes
+            socket.setsockopt(zmq.RCVHWM, _WAITING_MESSAGES)
+        number = port and port.number
         try:
-            self._door = self._sockets.bind_with_door(self._socket, addresses.tcp(address, "*"))
+            door = self._sockets.bind_with_door(socket, addresses.tcp(address, number or "*"))
         except zmq.ZMQError as error:
             raise ConfigError(
-                f"the server cannot listen on {address} ({why or 'the way to the scheduler'}): "
-                + zmq.strerror(error.errno or 0)
+                f"the server cannot listen on {f'port {number} of ' * bool(number)}{address} "
+                f"({why or 'the way to the scheduler'}): {zmq.strerror(error.errno or 0)}"
             ) from None
+        self._board, endpoint = Switchboard(socket, settings.peer_timeout, door), door.endpoint
+        if port and port.public_host:
+            number = port.public_number or int(endpoint.rpartition(":")[2])
+            endpoint, why = addresses.public(port.public_host, number), "--public-address"
         addresses.warn_if_open(address, settings)
         (log.debug if settings.launcher and addresses.is_loopback(address) else log.info)(
             "the server offers %s, %s",
-            self._door.endpoint.removeprefix("tcp://"),
+            endpoint.removeprefix("tcp://"),
             f"as {why} says" if why else "the address that routes to the scheduler",
         )
-        return self._door.endpoint
+        return endpoint
 
-    def _welcome(self, peer: bytes, frame: zmq.Frame) -> None:
-        """A connection's first message says whose it is. Anything else is ignored."""
-        hello = control.decode(frame.bytes) or {}
-        rank = hello.get("rank")
-        if hello.get("job") != self._job or type(rank) is not int or rank in self._peers:
-            return
-        if 0 <= rank < len(self.workers):
-            self._ranks[peer], self._peers[rank] = rank, peer
-            self._door.welcome(frame)
-            if rank == 0:
-                self._lr_file = LrFile.find(self._lr_address) if self._lr_address else None
-                source = "from lr.s" if self._lr_file else "with each push"
-                log.debug("the learning rate comes %s", source)
-            welcome = {"type": "welcome", "reads_lr_file": self._lr_file is not None}
-            self.send(rank, control.encode(welcome))
+    def _let_in(self, token: bytes, entry: Control | None) -> None:
+        """A conversation's first message says whose it is."""
+        match entry:
+            case {"job": self._job, "rank": int(rank)} if rank in self._awaited:
+                self._awaited.remove(rank)
+                self._ranks[token], self._tokens[rank] = rank, token
+                if rank == 0:
+                    self._lr_file = LrFile.find(self._lr_address) if self._lr_address else None
+                    source = "from lr.s" if self._lr_file else "with each push"
+                    log.debug("the learning rate comes %s", source)
+                welcome = {"type": "entered", "reads_lr_file": self._lr_file is not None}
+                self.send(rank, control.encode(welcome))
+            case {"job": str(job)} if self.is_elastic and job != self._job:
+                self._early[token] = entry
+            case _:
+                self._board.forget(token)

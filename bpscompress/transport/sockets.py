@@ -6,7 +6,6 @@ import resource
 import sys
 import weakref
 from contextlib import suppress
-from typing import cast
 
 import zmq
 import zmq.utils.garbage  # now, or its exit handler would run before ours, and end large sends
@@ -16,8 +15,9 @@ from .. import _limits
 from .._errors import ConfigError
 from ..settings import Settings
 from ..settings.secret import stretched
-from . import door, forks, pieces
+from . import door, forks, line
 from .link import Bytes
+from .stream import Piece
 
 Socket = zmq.Socket[bytes]
 
@@ -26,16 +26,17 @@ _COPY_BELOW = 393216
 _RECEIVE_BUFFER_BYTES = 8192  # ZeroMQ's; a longer message gets one of its own
 _LONGEST_MS = 2**31 - 1
 _FAREWELL_MS = 1000
+_CONNECT_MS = 2000  # TCP itself would try at ever longer intervals
 _CURVE_BYTES = 64  # more than encryption adds to a frame
 _CONNECTION_EVENTS = (
     zmq.EVENT_CONNECTED
+    | zmq.EVENT_CONNECT_RETRIED
     | zmq.EVENT_DISCONNECTED
     | zmq.EVENT_HANDSHAKE_SUCCEEDED
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
-REFUSALS = frozenset({zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.EVENT_HANDSHAKE_FAILED_AUTH})
 
 
 def allow_descriptors(count: int) -> int:
@@ -68,17 +69,8 @@ def framed(data: Bytes) -> zmq.Frame:
     return zmq.Frame(data, copy=len(data) < _COPY_BELOW)
 
 
-def send(socket: Socket, data: Bytes | zmq.Frame, peer: bytes | None = None) -> bool:
+def send(socket: Socket, frames: Piece, peer: bytes | None = None) -> bool:
     """Never blocks, since no queue has a limit. Returns False if the peer is gone."""
-    if len(data) > _limits.CONTROL_PIECE_BYTES:
-        longest = cast(int, socket.getsockopt(zmq.MAXMSGSIZE)) - _CURVE_BYTES
-        if 0 < longest < len(data):
-            whole = data.buffer if isinstance(data, zmq.Frame) else memoryview(data)
-            return all(_send(socket, peer, *frames) for frames in pieces.cut(whole, longest))
-    return _send(socket, peer, data)
-
-
-def _send(socket: Socket, peer: bytes | None, *frames: Bytes | zmq.Frame) -> bool:
     try:
         if peer is not None:
             socket.send(peer, zmq.SNDMORE | zmq.DONTWAIT)
@@ -111,17 +103,26 @@ def kept(frame: zmq.Frame) -> memoryview:
     return memoryview(frame.bytes) if len(frame) < _RECEIVE_BUFFER_BYTES else frame.buffer
 
 
-def events(monitor: Socket) -> list[int]:
+def descriptor_of(frame: zmq.Frame) -> int:
+    """That of the connection which brought it."""
+    return frame.get(zmq.SRCFD)
+
+
+def events(monitor: Socket) -> list[tuple[int, int]]:
+    """Each with its value, which for a connection is its descriptor."""
     seen = []
     while monitor.poll(0):
         # pyzmq's own reader would have every process import asyncio.
-        seen.append(int.from_bytes(monitor.recv_multipart()[0][:2], sys.byteorder))
+        record = monitor.recv_multipart()[0]
+        event, value = (int.from_bytes(part, sys.byteorder) for part in (record[:2], record[2:6]))
+        seen.append((event, value))
     return seen
 
 
 class Sockets:
     def __init__(self, settings: Settings, most_connections: int = 0) -> None:
         self._settings = settings
+        self._patience_ms = min(math.ceil(line.patience(settings.peer_timeout) * 1000), _LONGEST_MS)
         self._keys = _key_pairs(settings.secret) if settings.secret else None
         self._context: zmq.Context[Socket] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, min(3 * most_connections + 1023, 65535))
@@ -142,6 +143,8 @@ class Sockets:
         socket = self._socket(zmq.ROUTER, data)
         socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         socket.setsockopt(zmq.BACKLOG, 4096)
+        if data:  # frees what waits on a connection that its caller has replaced
+            socket.setsockopt(zmq.TCP_MAXRT, self._patience_ms)
         if self._keys:
             if self._gate is None:
                 self._gate = self.watch(self._keep(self._context.socket(zmq.REP)))
@@ -169,6 +172,7 @@ class Sockets:
         socket = self.watch(self._socket(zmq.DEALER, data))
         socket.setsockopt(zmq.IPV6, "[" in endpoint)
         socket.setsockopt(zmq.HANDSHAKE_IVL, 0)  # the caller judges a silence
+        socket.setsockopt(zmq.CONNECT_TIMEOUT, _CONNECT_MS)
         socket.setsockopt(zmq.RECONNECT_IVL, 50)
         socket.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
         if self._keys:
@@ -191,8 +195,11 @@ class Sockets:
         self._poller.register(socket, zmq.POLLIN)
         return socket
 
-    def drop(self, socket: Socket, monitor: Socket) -> None:
+    def drop(self, socket: Socket, monitor: Socket, flush: bool = False) -> None:
+        if self._closed:
+            return
         socket.disable_monitor()
+        socket.setsockopt(zmq.LINGER, _FAREWELL_MS if flush else 0)
         for each in (socket, monitor):
             self._poller.unregister(each)
             self._open.remove(each)
@@ -246,17 +253,16 @@ class Sockets:
         socket.setsockopt(zmq.RCVHWM, 0)
         longest = _limits.DATA_PIECE_BYTES if data else _limits.CONTROL_PIECE_BYTES
         socket.setsockopt(zmq.MAXMSGSIZE, longest + _CURVE_BYTES)
-        silence = min(math.ceil(self._settings.peer_timeout * 1000), _LONGEST_MS)
         if data:
             # A heartbeat would queue behind a large payload on a slow link, so TCP watches these.
-            socket.setsockopt(zmq.TCP_MAXRT, min(silence + 2000, _LONGEST_MS))
             socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
-            socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, min(max(silence // 3000, 1), 60))
-            socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, 1)
+            socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 1 if kind == zmq.DEALER else 60)
+            socket.setsockopt(zmq.TCP_KEEPALIVE_INTVL, 1 if kind == zmq.DEALER else 10)
         else:
             # ZeroMQ's own thread sends and answers heartbeats, so they do not need the GIL.
-            socket.setsockopt(zmq.HEARTBEAT_IVL, min(max(silence // 4, 1), 1000))
-            socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, silence)
+            pulse = line.pulse(self._settings.peer_timeout)
+            socket.setsockopt(zmq.HEARTBEAT_IVL, math.ceil(pulse * 1000))
+            socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, self._patience_ms)
         return socket
 
     def _check_keys(self) -> None:

@@ -1,70 +1,76 @@
 """A worker's link to the servers, over ZeroMQ."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-
-import zmq
 
 from .. import _limits
 from .._errors import JobError
 from .._log import log
-from ..settings import Cluster, Settings
+from ..settings import Cluster, RankInfo, Settings
 from . import addresses, control, sockets
+from .caller import Caller
+from .control import Control
 from .link import WINDOW_BYTES, Bytes, Message
 from .lr_file import Address, LrFile
 from .origin import Origin
-from .pieces import Assembly
 from .placement import Placement, PlacementRequest
+from .progress import Progress
 from .scheduler_client import SchedulerClient
+
+_REPORT_SECONDS = 1.0
+
+
+def introduction(settings: Settings, cluster: Cluster) -> Control:
+    """A worker's part of its `JoinRequest`."""
+    own, lr_address = settings.rank_info, None
+    if own.rank == 0 and not cluster.is_served:
+        with suppress(OSError):  # there is no temporary folder
+            lr_address = Address.choose(settings.job_folder)
+    return {
+        "rank": own.rank,
+        "local_rank": own.local_rank,
+        "local_size": own.local_size,
+        "lr_file": lr_address,
+        "origin": Origin.own() if cluster.by_hand else None,
+        "launch": settings.launch or "",
+        "is_watched": settings.launch is not None,
+    }
 
 
 class ZmqWorkerLink:
-    window_bytes, busy, serves_groups = WINDOW_BYTES, False, False
+    window_bytes, busy, serves_groups, is_elastic = WINDOW_BYTES, False, False, False
 
-    def __init__(self, settings: Settings, cluster: Cluster, watch: Callable[[], None]) -> None:
-        """Returns once the whole job has joined and every server has answered."""
-        rank_info = self.rank_info = settings.rank_info
-        self._scheduler = SchedulerClient(settings, cluster, watch)
-        self._sockets = self._scheduler.sockets
-        self._assembly = Assembly[int](_limits.DATA_MESSAGE_BYTES)
+    def __init__(self, settings: Settings, scheduler: SchedulerClient, progress: Progress) -> None:
+        self.rank_info, self.progress = settings.rank_info, progress
+        self.label = f"worker {self.rank_info.rank}"
+        self.servers: Sequence[str] = ()
+        self._settings, self._scheduler, self._sockets = settings, scheduler, scheduler.sockets
+        self._callers: list[Caller] = []
         self._lr_file: LrFile | None = None
         self._lr_address: Address | None = None
         self._lr_readers: frozenset[int] = frozenset()
-        self.label = f"worker {rank_info.rank}"
-        try:
-            if rank_info.rank == 0:
-                with suppress(OSError):  # there is no temporary folder
-                    self._lr_address = Address.choose(settings.job_folder)
-            start = self._scheduler.join(
-                "worker",
-                rank=rank_info.rank,
-                local_rank=rank_info.local_rank,
-                local_size=rank_info.local_size,
-                lr_file=self._lr_address,
-                origin=Origin.own() if cluster.by_hand else None,
-            )
-            self._lr_address = Address.here(start["lr_file"])
-            if rank_info.rank == 0:
-                self._create_lr_file()
-            self.label = start["label"]
-            self.servers: Sequence[str] = [label for label, _ in start["servers"]]
-            every, there = f"//{addresses.EVERY}:", f"//{self._scheduler.scheduler_address}:"
-            endpoints = [endpoint.replace(every, there) for _, endpoint in start["servers"]]
-            if cluster.workers:
-                self.rank_info = replace(
-                    rank_info, machine=start["machine"], machines=len(endpoints)
-                )
-            sockets.require_descriptors(self.label, 4 * len(endpoints))
-            self._connections = [self._sockets.connection(at, data=True) for at in endpoints]
-            # On one host a server can always be reached, though worker 0's GIL may delay it.
-            patience = settings.timeout if cluster.label else settings.peer_timeout
-            self._greet(start["job"], rank_info.rank, endpoints, patience)
-        except BaseException as error:
-            self.fail(f"{self.label} was stopped while joining: {error!r}")
-            self.close()
-            raise
+        self._reconnections = scheduler.connections
+        self._next_report = time.monotonic() + _REPORT_SECONDS
+
+    def open(self, start: Control, cluster: Cluster) -> None:
+        """Follows the scheduler's `start`, and returns once every server has answered."""
+        self.label, self.servers = start["label"], [label for label, _ in start["servers"]]
+        self.rank_info = self._place_in(start, cluster)
+        self._lr_address = Address.here(start["lr_file"])
+        if self.rank_info.rank == 0 and not (cluster.is_served or self.is_elastic):
+            self._create_lr_file()
+        every, there = f"//{addresses.EVERY}:", f"//{self._scheduler.scheduler_host}:"
+        endpoints = [
+            endpoint.replace(every, there) or self._scheduler.endpoint
+            for _, endpoint in start["servers"]
+        ]
+        sockets.require_descriptors(self.label, 4 * len(endpoints))
+        timeout = self._settings.peer_timeout
+        self._callers = [Caller(self._sockets, each, timeout, data=True) for each in endpoints]
+        # On one host a server can always be reached, though worker 0's GIL may delay it.
+        self._greet(start["job"], endpoints, self._settings.timeout if cluster.label else timeout)
 
     def place(self, requests: list[PlacementRequest]) -> None:
         batch: list[PlacementRequest] = []
@@ -82,25 +88,29 @@ class ZmqWorkerLink:
         return frozenset()
 
     def send(self, server: int, data: Bytes) -> None:
-        sockets.send(self._connections[server][0], data)
+        self.progress.sent_bytes += len(data)
+        self._callers[server].send(data)
 
     def poll(self, seconds: float) -> list[Message | Placement]:
         ready = self._sockets.wait(seconds)
         events: list[Message | Placement] = []
-        for message in self._scheduler.read(ready):
+        for message in self._hear_scheduler(ready):
             events += [Placement(*fields) for fields in message.get("placements", ())]
-        for server, (socket, monitor) in enumerate(self._connections):
-            for frames in sockets.receive(socket) if socket in ready else ():
-                data = self._assembly.add(server, [frame.buffer for frame in frames])
-                if data is not None:
-                    events.append(Message(server, data))
-            if monitor in ready and zmq.EVENT_DISCONNECTED in sockets.events(monitor):
-                raise self.fail(
-                    f"{self.servers[server]} died, or its link to {self.label} was cut"
-                    if self._greeted
-                    else self._unreachable(server),
-                    lost=True,
+        has_moved = self._reconnections != self._scheduler.connections
+        self._reconnections = self._scheduler.connections
+        for server, caller in enumerate(self._callers):
+            if has_moved:
+                caller.doubt()
+            for data in caller.read(ready):
+                self.progress.received_bytes += len(data)
+                events.append(Message(server, data))
+            if caller.loss:
+                raise self._lost(
+                    f"{self.servers[server]} {caller.loss}, on its link to {self.label}"
                 )
+        if (now := time.monotonic()) >= self._next_report:
+            self._next_report = now + _REPORT_SECONDS
+            self._scheduler.send({"type": "progress", "figures": self.progress.figures()})
         return events
 
     def wake(self) -> None:
@@ -119,7 +129,21 @@ class ZmqWorkerLink:
             self._lr_address.remove()
         if self._lr_file:
             self._lr_file.close()
-        self._sockets.close(flush=False)
+        self._scheduler.close()
+
+    def _hear_scheduler(self, ready: dict[object, int]) -> list[Control]:
+        return self._scheduler.read(ready)
+
+    def _lost(self, reason: str) -> JobError:
+        return self.fail(reason, lost=True)
+
+    def _place_in(self, start: Control, cluster: Cluster) -> RankInfo:
+        if cluster.is_served or self.is_elastic:
+            given = {key: start[key] for key in ("rank", "size", "machine", "machines")}
+            return replace(self.rank_info, **given)
+        if cluster.workers:
+            return replace(self.rank_info, machine=start["machine"], machines=len(self.servers))
+        return self.rank_info
 
     def _create_lr_file(self) -> None:
         try:
@@ -129,25 +153,21 @@ class ZmqWorkerLink:
         except OSError as error:
             log.warning("cannot create lr.s (%s), so the lr travels with each push", error)
 
-    def _greet(self, job: str, rank: int, endpoints: list[str], patience: float) -> None:
-        self._endpoints, self._greeted = endpoints, False
-        for server in range(len(endpoints)):
-            self.send(server, control.encode({"type": "hello", "job": job, "rank": rank}))
+    def _greet(self, job: str, endpoints: list[str], patience: float) -> None:
+        for caller in self._callers:
+            caller.send(control.encode({"type": "enter", "job": job, "rank": self.rank_info.rank}))
         silent = set(range(len(endpoints)))
         # Longer than the scheduler takes to notice a frozen server, which is the likelier cause.
-        deadline = time.monotonic() + patience + 2
+        deadline = time.monotonic() + patience + 4
         while silent:
             if time.monotonic() > deadline:
-                raise self.fail(self._unreachable(min(silent)))
+                raise self.fail(
+                    f"{self.label} cannot reach {self.servers[min(silent)]} at "
+                    f"{endpoints[min(silent)]}. Open that port, or give the server "
+                    "--public-address, DMLC_INTERFACE or DMLC_NODE_HOST"
+                )
             for event in self.poll(0.25):
                 if isinstance(event, Message):
                     silent.discard(event.peer)
                     if (control.decode(bytes(event.data)) or {}).get("reads_lr_file"):
                         self._lr_readers |= {event.peer}
-        self._greeted = True
-
-    def _unreachable(self, server: int) -> str:
-        return (
-            f"{self.label} cannot reach {self.servers[server]} at {self._endpoints[server]}. "
-            "Open that port, or set DMLC_INTERFACE or DMLC_NODE_HOST on the server"
-        )

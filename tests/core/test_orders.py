@@ -140,7 +140,7 @@ class Gathering:
         }  # fmt: skip
         self.workers = list(self.joins)
         self.joins |= {b"s%d" % i: join("server", cluster, 100 + i) for i in range(self.servers)}
-        self.membership, self.heard = Membership(cluster, 30), {}
+        self.membership, self.heard = Membership(cluster), {}
         self.events = [(peer, self.joins[peer]) for peer in self.shuffled(self.joins)]
         self.joining = len(self.events)
         self.events += [(peer, {"type": "leave"}) for peer in self.shuffled(self.workers)]
@@ -152,7 +152,9 @@ class Gathering:
         """A message of None is the loss of that peer."""
         for peer, message in events:
             member = self.membership
-            for to, answer in member.receive(peer, message) if message else member.lose(peer):
+            for to, answer in (
+                member.receive(peer, message) if message else member.lose(peer, "died")
+            ):
                 self.heard.setdefault(to, []).append(answer)
 
     def of_type(self, peer, kind):

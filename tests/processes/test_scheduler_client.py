@@ -19,9 +19,9 @@ def test_the_schedulers_last_words_are_not_overtaken_by_its_hanging_up():
 
     def answer_and_hang_up():
         peer, _ = scheduler.recv_multipart()
-        for message in [{"type": "waiting", "missing": "x"}] * 3 + [
-            {"type": "abort", "reason": "why"}
-        ]:
+        welcome = {"type": "welcome", "received": 0, "direct": True}
+        waiting, abort = {"type": "waiting", "missing": "x"}, {"type": "abort", "reason": "why"}
+        for message in (welcome, waiting, waiting, waiting, abort):
             scheduler.send_multipart([peer, control.encode(message)])
         context.destroy()
 
@@ -31,4 +31,4 @@ def test_the_schedulers_last_words_are_not_overtaken_by_its_hanging_up():
     threading.Thread(target=answer_and_hang_up, daemon=True).start()
     with pytest.raises(bps.JobError, match=r"^why$"):
         member.join("worker")
-    member.sockets.close(flush=False)
+    member.close()

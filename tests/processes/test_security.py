@@ -24,6 +24,10 @@ from bpscompress.transport import control, sockets
 from jobs import BPSCOMPRESS, assert_all_fail, processes_using, slow, wait_until
 
 SECRET = "correct horse battery"
+HELLO = control.encode(
+    {"type": "hello", "token": "t", "data": False, "attempt": 1}
+    | {"resumes": False, "received": 0, "port": 1}
+)
 
 
 def security(secret):
@@ -70,8 +74,11 @@ def test_without_the_secret_nobody_gets_an_answer_or_has_an_effect(cluster):
     cluster.variables["BPSCOMPRESS_SECRET"] = SECRET
     roles, ports = running_job(cluster)
     (public, _), own = sockets._key_pairs(SECRET)
-    kinds = ("inquire", "leave", "fail", "hello")
-    messages = [control.encode({"type": kind, "reason": "x", "rank": 0}) for kind in kinds]
+    kinds = ("inquire", "leave", "fail", "enter")
+    messages = [
+        HELLO,
+        *(control.encode({"type": kind, "reason": "x", "rank": 0}) for kind in kinds),
+    ]
 
     def answers(port, keys):
         with zmq.Context() as context, context.socket(zmq.DEALER) as caller:
@@ -140,10 +147,11 @@ def test_junk_on_the_schedulers_and_the_servers_port_disturbs_nothing(cluster, s
         b"BPSC\1\0{}",
         control.encode({})[:-1],
         wire.header(wire.PUSH),
+        HELLO,  # so that what follows is read
     ]
     framed += [
         control.encode({"type": kind, "reason": "x", "request": join | {"servers": 1} | extra})
-        for kind in ("join", "fail", "leave", "hello")
+        for kind in ("join", "fail", "leave", "hello", "enter", "died")
         for extra in ({}, {"local_size": 10**15}, {"rank": []})
     ]
     with contextlib.ExitStack() as stack:

@@ -6,8 +6,9 @@ codec dropped stays in the weights, where the worker trains on it until a later 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,11 @@ class Fragment(FlatWeights):
         self.residual: Values | None = None  # only with `residual_decay`
         self.round: Round | None = None
         self.count = 0  # of the rounds that were sent
+
+    @property
+    def applied(self) -> int:
+        """The number of rounds that are in the agreed weights."""
+        return self.count - bool(self.round)
 
     def adopt_weights(self) -> None:
         """Starts afresh, with this worker's weights as the agreed ones."""
@@ -92,8 +98,8 @@ class Fragment(FlatWeights):
                 residual -= change
         return payloads if is_finite else None
 
-    def send(self, payloads: Array, steps: int) -> None:
-        self.round = self._start(payloads, self._codecs, self._spec, steps)
+    def send(self, payloads: Array, steps: int, weight: float = 0) -> None:
+        self.round = self._start(payloads, self._codecs, self._spec, steps, weight)
         self.count += 1
 
     def wait(self) -> None:
@@ -106,20 +112,9 @@ class Fragment(FlatWeights):
         self.wait()
         ended, self.round, recipe = self.round, None, self._recipe
         assert ended is not None
-        if outer.share and self.velocity is None:
-            self.velocity = self.zeros()
-        moves = self._results(self._codecs, ended.result, self._divisor)
+        moves = self._moves(ended.result, outer, self.divisor)
         changes = self._changes(self._codecs, ended.sent, writes=True)
-        for (sent, change), (span, move) in zip(changes, moves, strict=True):
-            if outer.share and self.velocity is not None:
-                velocity = self.velocity[span]
-                velocity *= outer.momentum
-                velocity += move
-                move += outer.share * velocity
-            if outer.lr != 1:
-                move *= outer.lr
-            agreed = self.agreed[span]
-            agreed += move
+        for (sent, change), move in zip(changes, moves, strict=True):
             if recipe.mix is not None:
                 change -= move
                 change *= recipe.mix
@@ -132,27 +127,112 @@ class Fragment(FlatWeights):
     def send_rest(self) -> bool:
         """Starts a last round, for all that is left here and on the servers. If that is not finite
         it sends nothing, and returns False."""
-        spec = self._spec if self._spec.compressor == "none" else _LAST_CODEC
-        codecs, _ = self._codecs_for(spec)
+        if (payloads := self._encode_rest()) is not None:
+            self.round = self._start(
+                payloads, self._codecs_for(self._last_spec), self._last_spec, 0
+            )
+            self.round.is_last, self.count = True, self.count + 1
+        return payloads is not None
+
+    @same_everywhere
+    def apply_rest(self) -> None:
+        self.wait()
+        ended, self.round, codecs = self.round, None, self._codecs_for(self._last_spec)
+        assert ended is not None
+        for span, move in self._results(codecs, ended.result, self._divisor_for(codecs)):
+            self.agreed[span] += move
+        self.residual = None
+        self.write_agreed()
+
+    @same_everywhere
+    def share_change_of(self, rank: int, workers: int) -> None:
+        """That one of so many workers is leaving. The others take its change into their own, so
+        that their average is what that of all was."""
+        codecs = self._codecs_for(self._last_spec)
+        payloads = self._encode_rest() if rank == self._group.rank else None
+        name = f"{self.name}/handed_in()"
+        if self._group.broadcast_object(payloads is None, rank, f"{name}/lost()"):
+            return
+        if payloads is None:
+            payloads = np.empty(spans_of(codecs)[-1].stop, np.uint8)
+        theirs = self._results(codecs, self._group.broadcast(payloads, name, rank), 1)
+        own = self._changes(codecs, payloads, writes=True)
+        for (_, change), (span, handed_in) in zip(own, theirs, strict=True):
+            change += (handed_in - change) / workers
+            if self.residual is not None:
+                self.residual[span] *= 1 - 1 / workers
+
+    def common_arrays(self) -> dict[str, Array]:
+        """Those that are the same on all workers."""
+        found = {"agreed": self.agreed, "velocity": self.velocity}
+        return {key: self.space.to_host(x) for key, x in found.items() if x is not None}
+
+    def checksum(self) -> int:
+        """Of the agreed weights' bits. It costs one pass over them."""
+        integers = self.space.xp.int32
+        return int(self.agreed.view(integers).sum(dtype=integers))
+
+    @same_everywhere
+    def take_over(self, common: Mapping[str, Any], keeps_change: bool) -> None:
+        """Another worker's `common_arrays`, with its "count" of applied rounds."""
+        agreed, last = self.space.from_host(common["agreed"]), self.round
+        has_arrived = last is not None and not last.is_void and common["count"] >= self.count
+        keeps_change &= not (last is not None and has_arrived and last.is_last)
+        sent = last.sent if last and has_arrived else np.empty(self.payload_bytes, np.uint8)
+        for batch, change in self._changes(self._codecs, sent, writes=True) if keeps_change else ():
+            self.agreed[span_of(batch)] = agreed[span_of(batch)]
+            if has_arrived:
+                self.space.subtract_decoded(batch, change)
+        self.agreed[...], self.round, self.count = agreed, None, common["count"]
+        self.velocity = self.space.from_host(common["velocity"]) if "velocity" in common else None
+        if not keeps_change:
+            self.drop_own_change()
+
+    @same_everywhere
+    def follow(self, result: Array, outer: Outer, divisor: int) -> None:
+        """Applies a round that this worker has had no part in."""
+        for _ in self._moves(result, outer, divisor):
+            pass
+        self.count += 1
+        self.write_agreed()
+
+    def drop_round(self, reminds_servers: bool) -> None:
+        """The weights still hold all that was sent. A server whose count differs then drops its
+        residual, which would have some of that, and random codecs draw by the count."""
+        self.count, self.round = self.applied, None
+        if reminds_servers:
+            with self._group.engine.own_state({self.full_name}, tentative_too=True) as catalog:
+                catalog.set_round(self.full_name, self.count)
+
+    @property
+    def _last_spec(self) -> Spec:
+        return self._spec if self._spec.compressor == "none" else _LAST_CODEC
+
+    def _encode_rest(self) -> Array | None:
+        codecs = self._codecs_for(self._last_spec)
         payloads = np.empty(spans_of(codecs)[-1].stop, np.uint8)
         for batch, change in self._changes(codecs, payloads, writes=False):
             if self.residual is not None:
                 change += self.residual[span_of(batch)]
             if not self._encode(batch, change, self.count):
-                return False
-        self.round = self._start(payloads, codecs, spec, 0)
-        return True
+                return None
+        return payloads
 
-    @same_everywhere
-    def apply_rest(self) -> None:
-        self.wait()
-        ended, self.round = self.round, None
-        assert ended is not None
-        assert ended.operation is not None
-        codecs, divisor = self._codecs_for(ended.operation.signature.layout.spec)
-        for span, move in self._results(codecs, ended.result, divisor):
-            self.agreed[span] += move
-        self.write_agreed()
+    def _moves(self, result: Array, outer: Outer, divisor: int) -> Iterator[Values]:
+        """Moves the agreed weights by the outer optimizer, and yields each batch's move."""
+        if outer.share and self.velocity is None:
+            self.velocity = self.zeros()
+        for span, move in self._results(self._codecs, result, divisor):
+            if outer.share and self.velocity is not None:
+                velocity = self.velocity[span]
+                velocity *= outer.momentum
+                velocity += move
+                move += outer.share * velocity
+            if outer.lr != 1:
+                move *= outer.lr
+            agreed = self.agreed[span]
+            agreed += move
+            yield move
 
     def _changes(
         self, codecs: list[Partition], payloads: Array, writes: bool

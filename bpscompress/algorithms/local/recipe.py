@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Literal, NamedTuple
@@ -14,6 +15,13 @@ from ..update_rule import UpdateRule
 CODEC = "chunked k=4.25% block=1048576 gain=1.3"
 AUTO: Literal["auto"] = "auto"
 
+_TIME = re.compile(r"((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?)\s*([a-z]+)")
+_UNITS = {
+    **dict.fromkeys(("ms",), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hour", "hours"), 3600.0),
+}
 _MOST_FRAGMENTS, _FRAGMENT_SIZE = 8, 1_000_000  # smaller ones would choose less well what to send
 _MEMORY_STEPS, _MEMORY_ROUNDS, _BOOST = 200, 5, 1.5
 _SLOWING, _SLOWEST = (
@@ -42,7 +50,7 @@ class Outer(NamedTuple):
 class Recipe:
     """None stands for a default. `bpscompress.torch.LocalSteps` describes each setting."""
 
-    every: int | Literal["auto"] | None = None
+    every: int | str | None = None  # or "auto", or a time
     outer_lr: float | None = None
     outer_momentum: float | None = None
     delay: int | None = None
@@ -60,21 +68,28 @@ class Recipe:
     def __post_init__(self) -> None:
         if isinstance(self.every, str) and self.every.strip().lower() == AUTO:
             object.__setattr__(self, "every", AUTO)
+        elif isinstance(self.every, str) and (seconds := _seconds_in(self.every)):
+            object.__setattr__(self, "every", f"{seconds:.12g}s")
         else:
-            self._read_count("every", 1, ', or "auto"')
+            self._read_count("every", 1, ', "auto", or a time such as "30s"')
         self._read_count("delay", 0)
         self._read_count("fragments", 1)
         self._read_number("outer_lr", "above 0", math.ulp(0), math.inf)
         self._read_number("outer_momentum", "from 0 to below 1", 0, 1)
         self._read_number("mix", "from 0 to 1", 0, math.nextafter(1, 2))
         self._read_number("residual_decay", "from 0 to 1", 0, math.nextafter(1, 2))
-        if self.every == AUTO and self.delay is not None:
-            raise ConfigError('every="auto" chooses the delay too, so leave delay out')
+        if isinstance(self.every, str) and self.delay is not None:
+            raise ConfigError(f'every="{self.every}" chooses the delay too, so leave delay out')
         if self.delay is not None and self.delay > self.first_every:
             raise ConfigError(
                 f"delay is {self.delay}, but a result must be applied before the next round, which "
                 f"starts after every={self.first_every} steps"
             )
+
+    @property
+    def seconds(self) -> float | None:
+        """The length of a round, if that is given as a time."""
+        return _seconds_in(self.every) if isinstance(self.every, str) else None
 
     @property
     def first_every(self) -> int:
@@ -121,6 +136,12 @@ class Recipe:
             if not isinstance(value, numbers.Real) or not least <= float(value) < beyond:
                 raise ConfigError(f"{name} must be a number {expected}, not {value!r}")
             object.__setattr__(self, name, float(value))
+
+
+def _seconds_in(text: str) -> float | None:
+    found = _TIME.fullmatch(text.strip().lower())
+    seconds = float(found[1]) * _UNITS[found[2]] if found and found[2] in _UNITS else 0
+    return seconds if 0 < seconds < math.inf else None
 
 
 def for_changes(name: str, spec: Spec) -> Spec:

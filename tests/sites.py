@@ -1,0 +1,85 @@
+"""A job under `bpscompress serve`, whose workers come by `bpscompress join`."""
+
+import json
+import os
+import re
+import signal
+import sys
+from collections import defaultdict
+
+from jobs import BPSCOMPRESS, TESTS, free_port, wait_until
+
+_EVENT = re.compile(r'^(?:\[\d+\] )?(\{"event".*\})$', re.MULTILINE)
+
+
+def events_in(text, kind=None):
+    found = map(json.loads, _EVENT.findall(text))
+    return [each for each in found if kind in (None, each["event"])]
+
+
+def trainee(**settings):
+    return [sys.executable, str(TESTS / "trainee.py"), json.dumps(settings)]
+
+
+def latest(worker):
+    """What a trainee has said last."""
+    wait_until(lambda: events_in(worker.output[-2000:]))
+    return events_in(worker.output[-2000:])[-1]
+
+
+def wait_for_steps(workers, size, more=3):
+    """Until each has taken some further steps, in a job of that size."""
+    for worker in workers:
+        wait_until(lambda worker=worker: latest(worker)["size"] == size)
+        step = latest(worker)["step"]
+        wait_until(lambda worker=worker, step=step: latest(worker)["step"] >= step + more)
+
+
+def send(worker, number=signal.SIGKILL):
+    """To the trainee itself, and not to its launcher."""
+    os.kill(latest(worker)["pid"], number)
+
+
+def assert_replicas_agree(workers):
+    """After every round that several have seen."""
+    by_version = defaultdict(set)
+    for event in (event for each in workers for event in events_in(each.output)):
+        by_version[event["version"]].add(event["agreed"])
+    assert len(by_version) > 3
+    assert [version for version, seen in by_version.items() if len(seen) > 1] == []
+
+
+class Site:
+    def __init__(self, cluster):
+        self.cluster, self.port = cluster, free_port()
+        cluster.variables = {}
+        self.address = f"127.0.0.1:{self.port}"
+
+    def serve(self, workers, *options, **variables):
+        command = [BPSCOMPRESS, "serve", "--port", str(self.port), "--workers", str(workers)]
+        self.server = self.cluster.start([*command, *map(str, options)], **variables)
+        self.server.wait_for("bpscompress join")
+        return self.server
+
+    def join(self, command, *options, through=None, **variables):
+        """`command` may be a function, and `through` a proxy."""
+        if callable(command):
+            command = self.cluster.jobs.worker_command(command)
+        address = f"127.0.0.1:{through.port}" if through else variables.pop("at", self.address)
+        words = [BPSCOMPRESS, "join", address, *map(str, options), "--", *command]
+        return self.cluster.start(words, **variables)
+
+    def status(self):
+        done = self.cluster.jobs.call([BPSCOMPRESS, "status", self.address, "--json"])
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def finish(self, workers):
+        """Tells the trainees to stop, and checks that they and the job end well and alike."""
+        (self.cluster.jobs.cwd / "stop").touch()
+        assert [each.wait(60) for each in (*workers, self.server)] == [0] * (len(workers) + 1)
+        ends = [event for each in workers for event in events_in(each.output, "end")]
+        assert len({(each["step"], each["agreed"]) for each in ends}) == 1
+        assert sorted(each["rank"] for each in ends) == list(range(len(ends)))
+        self.cluster.jobs.assert_nothing_is_left()
+        return ends[0]
