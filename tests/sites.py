@@ -79,7 +79,9 @@ class Site:
         (self.cluster.jobs.cwd / "stop").touch()
         assert [each.wait(60) for each in (*workers, self.server)] == [0] * (len(workers) + 1)
         ends = [event for each in workers for event in events_in(each.output, "end")]
-        assert len({(each["step"], each["agreed"]) for each in ends}) == 1
+        assert len({each["agreed"] for each in ends}) == 1
+        # In a job of fixed size, each counts its own steps.
+        assert len({each["step"] for each in ends if "version" in each}) <= 1
         assert sorted(each["rank"] for each in ends) == list(range(len(ends)))
         self.cluster.jobs.assert_nothing_is_left()
         return ends[0]

@@ -156,7 +156,7 @@ class Engine:
             if self.pipeline.is_interrupted and self.pipeline.failure:
                 if self.formations.goes_alone(is_interrupted=True):
                     return
-                self._raise(self.formations.explained(self.pipeline.failure))
+                self._raise(Interrupted(self.pipeline.failure))
         if self.pipeline.failure is not None:
             self._raise(JobError(self.pipeline.failure))
 

@@ -3,13 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .._errors import JobError
 from .._log import log
-from ..transport.crew import Crew
+from ..transport.crew import BLOCKS, Crew
 from ..transport.link import Interrupted
 from .operations import Operation
-
-_BLOCKS = "LocalSteps or bps.elastic.run"
 
 
 class Formations:
@@ -53,15 +50,11 @@ class Formations:
             log.warning("until the workers have regrouped, %r covers this worker alone", name)
         operation.future.settle()
 
-    def explained(self, failure: str) -> JobError:
-        advice = f". The others are past this call, so make it inside {_BLOCKS}"
-        return Interrupted(failure + advice * self.awaits_state)
-
     def lack_of_workers(self) -> str | None:
         """Without a block, no newcomer could ever catch up."""
         if self.has_had_block or not self.crew.shortage:
             return None
         return (
             f"{self.crew.shortage}. That leaves fewer workers than the least of {self.crew.least}, "
-            f"and only a script with {_BLOCKS} can wait for others"
+            f"and only a script with {BLOCKS} can wait for others"
         )

@@ -21,7 +21,11 @@ from .progress import Progress
 from .scheduler_client import SchedulerClient
 from .worker import ZmqWorkerLink
 
-NOT_ADMITTED = "this worker has joined a running job, and takes part only once it has the weights"
+BLOCKS = "LocalSteps or bps.elastic.run"
+_NOT_ADMITTED = (
+    "this worker has joined a running job, and takes part only once it has the weights. "
+    f"The others are past this call, so make it inside {BLOCKS}"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +68,7 @@ class Crew:
     def first_link(self, answer: Control) -> "FormationLink":
         """A newcomer's is interrupted from the beginning."""
         if self.is_late:
-            return self._stand_in(answer["size"], answer["label"], NOT_ADMITTED)
+            return self._stand_in(answer["size"], answer["label"], _NOT_ADMITTED)
         try:
             return self._enter(answer)
         except Interrupted as cause:

@@ -175,11 +175,12 @@ class ElasticMembership(Seating):
 
     def _regroup(self) -> Outbox:
         """Seats the newcomers, and starts the next formation if it can."""
+        outbox = Outbox()
         if not self._training:
             for each in [x for x in self._applications if x.request.former_size]:
-                self._applications.pop(each)
+                outbox += self._withdraw(each)
                 self._regrouping[each] = _Regrouping()
-        outbox = self._seat_newcomers()
+        outbox += self._seat_newcomers()
         if self._training or len(self._servers) < self._server_count:
             return outbox
         workers = self._next_workers() if self._regrouping else self._first_workers()

@@ -90,15 +90,9 @@ class World:
         self.workers[-1].call()
 
     def deliver(self, outbox):
-        starts = [(peer, x) for peer, x in outbox if x["type"] == "start" and peer != b"server"]
-        if starts:
-            # No round of the last formation can still be waiting for anyone.
-            assert self.dropped == set(range(len(self.formation)))
-            self.formation, self.dropped = [peer for peer, _ in starts], set()
-            assert [x["rank"] for _, x in starts] == list(range(len(starts)))
-            assert len({x["seat"] for _, x in starts}) == len(starts) >= LEAST
-            assert all(x["rank"] == x["seat"] for _, x in starts if x["seat"] < len(starts))
         for peer, message in outbox:
+            if message["type"] == "start" and peer == b"server":
+                self.check_formation([x for x in outbox if x[1]["type"] == "start"][1:])
             if message["type"] == "gone":
                 assert message["rank"] not in self.dropped
                 self.dropped.add(message["rank"])
@@ -106,6 +100,14 @@ class World:
                 if message["type"] == "start" and message["is_afresh"]:
                     assert each.seat is None  # one that was a newcomer has skipped its checkpoint
                 each.inbox.append(control.decode(control.encode(message)))
+
+    def check_formation(self, starts):
+        # No round of the last formation can still be waiting for anyone.
+        assert self.dropped == set(range(len(self.formation)))
+        self.formation, self.dropped = [peer for peer, _ in starts], set()
+        assert [x["rank"] for _, x in starts] == list(range(len(starts)))
+        assert len({x["seat"] for _, x in starts}) == len(starts) >= LEAST
+        assert all(x["rank"] == x["seat"] for _, x in starts if x["seat"] < len(starts))
 
     def turn(self):
         self.now += 0.1
@@ -168,7 +170,7 @@ def test_whatever_happens_in_whatever_order_all_living_workers_end_in_one_format
 @pytest.mark.parametrize("spec", ["none", "topk k=100%"])
 def test_each_round_averages_those_that_pushed_before_they_dropped_out(spec):
     for seed in SEEDS:
-        rng, signature = random.Random(seed), Signature("w", SUM, "float32", (6,), 8, 0, spec)
+        rng, signature = random.Random(seed), Signature("w", SUM, "float32", (6,), 8, 0, spec, True)
         aggregator = Aggregator([f"worker {rank}" for rank in range(4)], "portable", None, True)
         values, weights = np.float32([1, 10, 100, 1000]), rng.choice([[0] * 4, [3, 1, 4, 1]])
         events = [(rank, index) for rank in range(4) for index in range(3)]

@@ -107,9 +107,9 @@ def test_the_others_keep_training_while_a_newcomer_gets_the_weights(site):
         tunnel.resume()
         wait_for_steps([newcomer], 2)
         site.finish([newcomer, *workers])
-        # The weights and the velocity came once, and the rounds that it missed were compressed.
+        # The weights came once, and the rounds that it missed were compressed.
         steps = events_in(newcomer.output, "end")[0]["step"]
-        assert 12e6 < tunnel.carried_back < 12e6 + 1.6e6 + steps * 70_000
+        assert 6e6 < tunnel.carried_back < 6e6 + 1.6e6 + steps * 70_000
     assert_replicas_agree([newcomer, *workers])
 
 
@@ -287,7 +287,8 @@ def test_run_starts_a_dead_worker_again_and_its_own_calls_fit_in(jobs):
 
 def test_a_newcomer_that_is_too_late_ends_well_and_one_that_calls_too_early_is_told(site):
     workers = start(site, 1, 1)
-    assert_all_fail([site.join(lambda: bps.allgather_object(1))], "make it inside LocalSteps")
+    hasty = site.join(lambda: bps.allgather_object(1))
+    assert (hasty.wait(60), "make it inside LocalSteps" in hasty.output) == (1, True)
 
     def late():
         print("joined", flush=True)

@@ -107,9 +107,9 @@ def test_status_shows_each_worker_and_names_the_slowest(site):
     assert before["step"] - 20 <= fast["step"] <= after["step"] + 1
     assert fast["waited_seconds"] > slow["waited_seconds"]
     assert slow["seconds_per_step"] >= 0.1
-    # The default codec sends about a hundredth of 240,000 bytes in each step.
-    assert 2000 < fast["sent_bytes"] / fast["step"] < 3500
-    assert 2000 < fast["received_bytes"] / fast["step"] < 3500
+    # Rank 0 sends its 240,000 bytes once, and the default codec a hundredth of that in each step.
+    for key, once in (("sent_bytes", fast["worker"] == 0), ("received_bytes", fast["worker"] == 1)):
+        assert 2000 < (fast[key] - 240_000 * once) / fast["step"] < 3500
 
     os.kill(slow["pid"], signal.SIGSTOP)
     time.sleep(2)
