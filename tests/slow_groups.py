@@ -59,6 +59,7 @@ GROUPS = {
         "docs/getting-started.md",
         "docs/adding-an-algorithm.md",
         "docs/local-steps.md",
+        "docs/sites.md",
     ],
     "frameworks": [
         *FRONT_END,

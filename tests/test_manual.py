@@ -172,6 +172,22 @@ def test_the_script_with_local_steps_trains_and_each_recipe_is_accepted(jobs):
 
 
 @pytest.mark.slow("pytorch")
+def test_the_commands_for_two_sites_train_with_local_steps_and_with_gradients(jobs, cluster):
+    page, port = ROOT / "docs/sites.md", str(free_port())
+    cluster.variables = {"PATH": PATH, "OMP_NUM_THREADS": 1}
+    here = {"9000": port, "203.0.113.7:9000": f"127.0.0.1:{port}"}
+    serve, join = (commands(page, f"bpscompress {each} ")[0] for each in ("serve", "join"))
+    for script in (blocks(README, "python")[0], blocks(page, "python")[-1]):
+        (jobs.cwd / "train.py").write_text(script)
+
+        roles = [cluster.start([here.get(x, x) for x in each]) for each in (serve, join, join)]
+
+        statuses, outputs = zip(*(each.ended() for each in roles), strict=True)
+        assert statuses == (0, 0, 0)
+        assert [loss < 0.1 for loss in figures("loss {}", "".join(outputs))] == [True, True]
+
+
+@pytest.mark.slow("pytorch")
 def test_the_sharded_script_trains(jobs):
     page = ROOT / "docs/sharding.md"
     (jobs.cwd / "train.py").write_text(blocks(page, "python")[0])

@@ -270,3 +270,43 @@ def test_the_manuals_scripts_run(two, number):
 
     port = free_port()
     assert [saves for _, saves in set(two.run(work))] == [True]
+
+
+@pytest.mark.slow("pytorch")
+def test_under_torchruns_own_elasticity_the_state_survives_a_change_of_size(cluster):
+    """Top-k sends one element in a round, so nearly all of the first round waits in residuals."""
+
+    def work():
+        bps.declare("w", compressor="topk", k=1, ef="vanilla", min_bytes=0)
+        values = np.linspace(1, 2, 20, dtype="f4")
+        if os.path.exists("total.npy"):
+            bps.load_state("saved")
+            total, values = np.load("total.npy"), np.zeros_like(values)
+        else:
+            total = np.zeros_like(values)
+        total += bps.push_pull(values, "w")
+        bps.save_state("saved")
+        if bps.rank() == 0:
+            np.save("total.npy", total)
+        bps.barrier()
+        print("size", bps.size(), flush=True)
+        wait_until(lambda: os.path.exists("stop"), 200)
+        for _ in range(60):
+            total += bps.push_pull(np.zeros_like(values), "w")
+        assert np.allclose(total, np.linspace(1, 2, 20))
+        print("all right", flush=True)
+
+    meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
+    pace = "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1", "--local-addr=127.0.0.1"
+    launcher = BIN / "torchrun", "--nnodes=2:4", "--max-restarts=9", *meeting, *pace, "--no-python"
+    command, cluster.variables = [*launcher, *cluster.jobs.worker_command(work)], ON_LOOPBACK
+    first = cluster.start(command)
+    time.sleep(3)  # so that it is this one which holds the store
+    second = cluster.start(command)
+    first.wait_for("size 2")
+    third = cluster.start(command)
+    third.wait_for("size 3")
+    second.terminate()
+    wait_until(lambda: "size 2" in third.output, 120)
+    (cluster.jobs.cwd / "stop").touch()
+    assert [(each.wait(120), "all right" in each.output) for each in (first, third)] == [(0, True)] * 2
