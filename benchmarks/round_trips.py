@@ -1,6 +1,6 @@
 """How many round trips a round costs beyond its bytes, for the same bytes in few tensors or many.
 
-    python benchmarks/round_trips.py [--link 1gbit] [--round-trip 100] [--megabytes 8] [--loss 0.01]
+    python benchmarks/round_trips.py [--link 1gbit] [--round-trip 100] [--megabytes 2] [--loss 0.01]
 
 Two workers and a server each have a host. The bytes' time is that on the same link with no delay.
 """
@@ -8,6 +8,7 @@ Two workers and a server each have a host. The bytes' time is that on the same l
 import argparse
 import os
 import statistics
+import subprocess
 import time
 
 import numpy as np
@@ -39,6 +40,10 @@ def work(counts: list[int], elements: int) -> None:
 def measure(args: argparse.Namespace, round_trip: float, loss: float) -> list[float]:
     records: list[dict] = []
     with network(args.link, 3, round_trip, loss) as hosts:
+        for host in hosts if args.send_buffer else ():
+            sizes = f"4096 16384 {args.send_buffer << 20}"
+            write = [*host.enter, "tee", "/proc/sys/net/ipv4/tcp_wmem"]
+            subprocess.run(write, input=sizes, text=True, stdout=subprocess.DEVNULL, check=True)
         command = calling(work, args.tensors, int(args.megabytes * 250_000))
         Cluster(hosts[:2], hosts[2:]).run(command, records.append)
     return [each["seconds"] for each in records]
@@ -48,9 +53,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--link", type=link, default="1gbit")
     parser.add_argument("--round-trip", type=float, default=100, help="in ms")
-    parser.add_argument("--megabytes", type=float, default=8, help="from each worker, in a round")
+    parser.add_argument("--megabytes", type=float, default=2, help="from each worker, in a round")
     parser.add_argument("--tensors", type=int, nargs="+", default=[1, 50, 500, 2000])
     parser.add_argument("--loss", type=float, default=0, help="the share of packets that is lost")
+    parser.add_argument("--send-buffer", type=int, help="the hosts' limit for TCP, in MiB")
     args = parser.parse_args()
     os.environ.setdefault("BYTEPS_LOG_LEVEL", "warning")
     round_trip = args.round_trip / 1000

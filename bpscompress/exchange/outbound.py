@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections import deque
+import time
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,6 +10,7 @@ from ..transport.link import Bytes, WorkerLink
 from . import launches, wire
 from .channel import Channel
 from .tasks import Tasks
+from .window import Window
 
 # Partitions share a message until it is this long, or they span this much memory. Long kernels push
 # Python out of the cache, so each message costs several times what it would without them.
@@ -38,8 +39,9 @@ class Outbound:
         self._launching = False  # what comes meanwhile is to share the next launch
         # A push counts until the server has it, not until its result is back: else workers that
         # push in different orders would each wait for the other.
-        self._unacknowledged: list[deque[int]] = [deque() for _ in link.servers]
-        self._bytes_in_flight = self._messages_in_flight = 0
+        self._windows = [Window(link.window_bytes) for _ in link.servers]
+        self._room = link.window_bytes * len(link.servers)  # of all those, less what is in flight
+        self._messages_in_flight = 0
 
     @property
     def idle(self) -> bool:
@@ -47,11 +49,8 @@ class Outbound:
 
     @property
     def can_push(self) -> bool:
-        servers = len(self._unacknowledged)
-        has_credit = (
-            self._bytes_in_flight < self._link.window_bytes * servers
-            or self._messages_in_flight < _WINDOW_MESSAGES * servers
-        )
+        most_messages = _WINDOW_MESSAGES * len(self._windows)
+        has_credit = self._room > 0 or self._messages_in_flight < most_messages
         has_time = self._encoding < self._threads and not self._launching
         return bool(self._heap) and has_credit and has_time
 
@@ -67,7 +66,8 @@ class Outbound:
         return not self._encoding
 
     def acknowledge(self, server: int) -> None:
-        self._bytes_in_flight -= self._unacknowledged[server].popleft()
+        before = (window := self._windows[server]).size
+        self._room += window.acknowledge(time.monotonic()) + window.size - before
         self._messages_in_flight -= 1
 
     def push_some(self) -> None:
@@ -111,8 +111,8 @@ class Outbound:
 
     def send(self, server: int, message: Bytes) -> None:
         if len(message) >= wire.ACKNOWLEDGED_BYTES:
-            self._unacknowledged[server].append(len(message))
-            self._bytes_in_flight += len(message)
+            self._windows[server].add(len(message), time.monotonic())
+            self._room -= len(message)
             self._messages_in_flight += 1
         self._link.send(server, message)
 

@@ -13,7 +13,7 @@ from .progress import Progress
 
 Bytes = bytes | memoryview
 
-# Enough to keep a link busy, and little enough for a priority to overtake.
+# Enough to keep a short link busy, and little enough for a priority to overtake.
 WINDOW_BYTES = 1 << 20
 
 
@@ -57,7 +57,7 @@ class Formation(NamedTuple):
 class WorkerLink(Protocol):
     label: str  # how messages name this worker
     servers: Sequence[str]  # and each server
-    window_bytes: int  # how much may be in flight, for each server
+    window_bytes: int  # at least so much may be in flight, for each server
     busy: bool  # set by the pipeline while calls are under way
     serves_groups: bool  # set once some workers may go on exchanging after others have left
     is_elastic: bool  # rounds may end without some workers

@@ -309,4 +309,6 @@ def test_under_torchruns_own_elasticity_the_state_survives_a_change_of_size(clus
     second.terminate()
     wait_until(lambda: "size 2" in third.output, 120)
     (cluster.jobs.cwd / "stop").touch()
-    assert [(each.wait(120), "all right" in each.output) for each in (first, third)] == [(0, True)] * 2
+    assert [(each.wait(120), "all right" in each.output) for each in (first, third)] == [
+        (0, True)
+    ] * 2

@@ -1,0 +1,35 @@
+"""How many bytes may be on their way to one server, without I/O."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+
+class _Flight(NamedTuple):
+    size: int
+    began: float
+    delivered: int  # the bytes that had been acknowledged by then
+
+
+class Window:
+    """Twice what the link holds in a round trip. With less the link would idle, and with more a
+    higher priority would have longer to wait. It doubles with each round trip that it limits."""
+
+    def __init__(self, least: int) -> None:
+        self.size = least
+        self._least, self._delivered = least, 0
+        self._flights: deque[_Flight] = deque()
+        self._round_trip, self._speed = math.inf, 0.0  # the shortest and the highest so far
+
+    def add(self, size: int, now: float) -> None:
+        self._flights.append(_Flight(size, now, self._delivered))
+
+    def acknowledge(self, now: float) -> int:
+        """The oldest message has arrived. Returns its size."""
+        flight = self._flights.popleft()
+        self._delivered += flight.size
+        if (seconds := now - flight.began) > 0:
+            self._round_trip = min(self._round_trip, seconds)
+            self._speed = max(self._speed, (self._delivered - flight.delivered) / seconds)
+            self.size = max(self._least, int(2 * self._round_trip * self._speed))
+        return flight.size
