@@ -3,22 +3,26 @@
     python benchmarks/round_trips.py [--link 1gbit] [--round-trip 100] [--megabytes 2] [--loss 0.01]
 
 Two workers and a server each have a host. The bytes' time is that on the same link with no delay.
+The first line is for a plain TCP connection from each worker, whose bytes the server sends back.
 """
 
 import argparse
 import os
+import socket
 import statistics
 import subprocess
 import time
+from itertools import product
+from threading import Thread
 
 import numpy as np
 
 import bpscompress as bps
-from bpscompress.bench.cluster import Cluster, calling, report
+from bpscompress.bench.cluster import Cluster, Process, calling, report, supervise
 from bpscompress.bench.network import network
 from bpscompress.bench.units import link
 
-WARM_UP, ROUNDS = 5, 5
+WARM_UP, ROUNDS, ECHO_PORT = 5, 5, 7000
 
 
 def work(counts: list[int], elements: int) -> None:
@@ -37,13 +41,43 @@ def work(counts: list[int], elements: int) -> None:
     bps.shutdown()
 
 
+def echo() -> None:
+    def serve(connection: socket.socket) -> None:
+        connection.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)
+        while data := connection.recv(1 << 20):
+            connection.sendall(data)
+
+    with socket.create_server(("", ECHO_PORT)) as listener:
+        for _ in range(2):
+            Thread(target=serve, args=listener.accept()[:1]).start()
+
+
+def send_plainly(address: str, size: int) -> None:
+    time.sleep(1)  # for the server to listen
+    with socket.create_connection((address, ECHO_PORT)) as connection:
+        connection.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)
+        times = []
+        for _ in range(WARM_UP + ROUNDS):
+            began = time.perf_counter()
+            Thread(target=connection.sendall, args=[bytes(size)]).start()
+            connection.recv(size, socket.MSG_WAITALL)
+            times.append(time.perf_counter() - began)
+    report(seconds=statistics.median(times[WARM_UP:]))
+
+
 def measure(args: argparse.Namespace, round_trip: float, loss: float) -> list[float]:
     records: list[dict] = []
     with network(args.link, 3, round_trip, loss) as hosts:
-        for host in hosts if args.send_buffer else ():
-            sizes = f"4096 16384 {args.send_buffer << 20}"
-            write = [*host.enter, "tee", "/proc/sys/net/ipv4/tcp_wmem"]
-            subprocess.run(write, input=sizes, text=True, stdout=subprocess.DEVNULL, check=True)
+        for host, setting in product(hosts, args.tcp):
+            name, _, value = setting.partition("=")
+            write = [*host.enter, "tee", f"/proc/sys/net/ipv4/tcp_{name}"]
+            subprocess.run(write, input=value, text=True, stdout=subprocess.DEVNULL, check=True)
+        plainly = calling(send_plainly, hosts[2].address, int(args.megabytes * 1e6))
+        roles = zip(
+            ["worker 0", "worker 1", "echo"], hosts, [plainly, plainly, calling(echo)], strict=True
+        )
+        supervise([Process(*role, {}) for role in roles], records.append)
+        del records[0]  # the faster of the two
         command = calling(work, args.tensors, int(args.megabytes * 250_000))
         Cluster(hosts[:2], hosts[2:]).run(command, records.append)
     return [each["seconds"] for each in records]
@@ -56,14 +90,17 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, default=2, help="from each worker, in a round")
     parser.add_argument("--tensors", type=int, nargs="+", default=[1, 50, 500, 2000])
     parser.add_argument("--loss", type=float, default=0, help="the share of packets that is lost")
-    parser.add_argument("--send-buffer", type=int, help="the hosts' limit for TCP, in MiB")
+    parser.add_argument(
+        "--tcp", nargs="+", default=[], help="for all hosts, as congestion_control=reno"
+    )
     args = parser.parse_args()
     os.environ.setdefault("BYTEPS_LOG_LEVEL", "warning")
     round_trip = args.round_trip / 1000
     near, far = measure(args, 1e-6, 0), measure(args, round_trip, args.loss)
-    for count, own, delayed in zip(args.tensors, near, far, strict=True):
+    labels = ["plain TCP", *(f"{count} tensors" for count in args.tensors)]
+    for label, own, delayed in zip(labels, near, far, strict=True):
         print(
-            f"{count:5} tensors: {1000 * own:5.0f} ms with no delay, {1000 * delayed:5.0f} ms with "
+            f"{label:>12}: {1000 * own:5.0f} ms with no delay, {1000 * delayed:5.0f} ms with "
             f"it, which is {(delayed - own) / round_trip:.2f} round trips more"
         )
 

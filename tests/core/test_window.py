@@ -17,7 +17,8 @@ def seconds_for(messages, window, speed, round_trip, now):
             window.add(MESSAGE, now)
             free_at, messages = max(free_at, now) + MESSAGE / speed, messages - 1
             receipts.append(free_at + round_trip)
-        assert window.acknowledge(now := receipts.popleft()) == MESSAGE
+        now = receipts.popleft()
+        assert window.acknowledge(now) == MESSAGE
     return now - began
 
 
