@@ -197,7 +197,7 @@ def control_messages(rng: Random) -> None:
         for number, (peer, message) in enumerate(script):
             data = control.encode(message)
             if number == victim:
-                odd = control.encode(with_odd_value(rng, message))
+                odd = data[: data.index(b"{")] + json.dumps(with_odd_value(rng, message)).encode()
                 data = odd if rng.random() < 0.7 else damaged(rng, data)
             if decoded := control.decode(data):
                 for _, answer in membership.receive(peer, decoded):

@@ -75,10 +75,11 @@ class Proxy:
                 except OSError:
                     inner.close()
                     continue
-                self._pairs.append(pair := (inner, outer))
+                for end in (pair := (inner, outer)):  # before `reset` can close them
+                    end.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)
+                self._pairs.append(pair)
                 self.connections += 1
                 for source, sink in (pair, pair[::-1]):
-                    sink.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(
                         target=self._carry, args=[pair, source, sink], daemon=True
                     ).start()

@@ -14,7 +14,7 @@ import pytest
 from jobs import TESTS
 
 MODULES = ["", ".mxnet", ".torch", ".torch.parallel", ".keras", ".keras.callbacks", ".tensorflow"]
-MODULES += [".transformers", ".accelerate", ".lightning"]
+MODULES += [".torch.elastic", ".transformers", ".accelerate", ".lightning"]
 
 # These serve the package's own layers, and the manual shows none of them.
 INTERNAL = ("bpscompress.Group(", "bpscompress.Group.full_name", "bpscompress.Job.crash")

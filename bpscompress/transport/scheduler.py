@@ -210,6 +210,8 @@ class Scheduler:
             self._board.send(peer, control.encode(message))
             if message["type"] in ("stop", "abort"):
                 self._dismissed.add(peer)
+            elif message["type"] == "start":  # the next wait is another, even if for as many
+                self._missing = ""
 
 
 def _membership_for(settings: Settings, cluster: Cluster) -> Membership:

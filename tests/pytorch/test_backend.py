@@ -299,7 +299,8 @@ def test_under_torchruns_own_elasticity_the_state_survives_a_change_of_size(clus
     meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
     pace = "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1", "--local-addr=127.0.0.1"
     launcher = BIN / "torchrun", "--nnodes=2:4", "--max-restarts=9", *meeting, *pace, "--no-python"
-    command, cluster.variables = [*launcher, *cluster.jobs.worker_command(work)], ON_LOOPBACK
+    command = [*launcher, *cluster.jobs.worker_command(work)]
+    cluster.variables = ON_LOOPBACK | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
     first = cluster.start(command)
     time.sleep(3)  # so that it is this one which holds the store
     second = cluster.start(command)
