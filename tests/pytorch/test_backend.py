@@ -290,7 +290,8 @@ def test_under_torchruns_own_elasticity_the_state_survives_a_change_of_size(clus
             np.save("total.npy", total)
         bps.barrier()
         print("size", bps.size(), flush=True)
-        wait_until(lambda: os.path.exists("stop"), 200)
+        # torchrun notices that a host has gone only by the others' failure.
+        wait_until(lambda: any(bps.allgather_object(os.path.exists("stop"))), 200)
         for _ in range(60):
             total += bps.push_pull(np.zeros_like(values), "w")
         assert np.allclose(total, np.linspace(1, 2, 20))
