@@ -1,11 +1,11 @@
 """Trains the language model while one worker after another is killed and replaced.
 
     python benchmarks/training/churn.py undisturbed local
-    python benchmarks/training/churn.py local torchft --steps 1800 --period 500 --gap 250
+    python benchmarks/training/churn.py local torchft --steps 2000 --period 500 --gap 250
 
 All run on one loopback. A replacement has imported PyTorch beforehand, so that starting it does not
-take the others' cores. The time that an event costs is that of a survivor's steps which took over
-five times as long as usual, and of those that it had to take again.
+take the others' cores. The time that an event costs is what a survivor's slowest step after it took
+beyond a usual one, and likewise any other that took over five times as long, and all that it redid.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from bpscompress.settings.secret import new_secret
 
 sys.path.insert(0, str(Path(__file__).parent))  # for the workers, which do not start from here
 
-WORKERS, LEAST, DILOCO_STEPS, PATIENCE = 4, 2, 100, 300
+WORKERS, LEAST, DILOCO_STEPS, PATIENCE = 4, 2, 100, 150
 Record = dict[str, Any]
 
 
@@ -87,7 +87,8 @@ def torchft(
 def lighthouse(port: int) -> None:
     from torchft.coordination import LighthouseServer
 
-    server = LighthouseServer(f"127.0.0.1:{port}", LEAST)
+    # That is the wait in torchft's README. With its default, slow workers keep missing the quorum.
+    server = LighthouseServer(f"127.0.0.1:{port}", LEAST, join_timeout_ms=10_000)
     signal.pause()
     server.shutdown()
 
@@ -160,8 +161,9 @@ class Run:
                 self._until(partial(self._has_reached, survivor, step + args.gap))
                 self.events.append(("join", time.time(), survivor))
                 seats[seat] = self._cue(WORKERS + turn, seat)
-            self._until(lambda: all("loss" in self.records[each][-1] for each in seats))
-            self.end = self.records[seats[0]][-1]
+            # Under torchft, one that is a round behind cannot finish once the others have.
+            self._until(lambda: any("loss" in each[-1] for each in self.records))
+            self.end = next(each[-1] for each in self.records if "loss" in each[-1])
 
     def seconds_lost(self, kind: str) -> list[float]:
         lost, ends = [], [*(moment for _, moment, _ in self.events[1:]), float("inf")]
@@ -171,7 +173,8 @@ class Run:
             usual = statistics.median(gaps := [b["time"] - a["time"] for a, b in own])
             redone = sum(max(a["step"] + 1 - b["step"], 0) for a, b in own)
             if event == kind:
-                lost.append(sum(gap - usual for gap in gaps if gap > 5 * usual) + redone * usual)
+                stalls = (gap - usual for gap in gaps if gap >= min(5 * usual, max(gaps)))
+                lost.append(sum(stalls) + redone * usual)
         return lost
 
     def _prepare_worker(self) -> None:
@@ -197,14 +200,15 @@ class Run:
         text = line.decode(errors="replace").removeprefix("[0] ")
         if text.startswith(REPORT) and not is_error:
             self.records[int(tag)].append(json.loads(text.removeprefix(REPORT)))
-        else:
+        elif "[INFO]" not in text:
             self._errors = (self._errors + f"[{tag}] {text}")[-5000:]
 
     def _until(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + PATIENCE
         while not condition():
             self._supervisor.pump()
-            if time.monotonic() > deadline or self._supervisor.signals:
+            has_failed = any(each.status == 1 for each in self._supervisor.ended)
+            if has_failed or time.monotonic() > deadline or self._supervisor.signals:
                 sys.exit(f"{self._method} did not get that far:\n{self._errors}")
 
 
