@@ -23,11 +23,12 @@ from ._api import (
     size,
     stats,
 )
-from ._errors import ConfigError, Error, JobError, PayloadError
+from ._errors import ConfigError, Error, JobError, MismatchError, PayloadError
 from ._version import __version__
 from .compression.codec import Codec, register_codec
 from .compression.compressor import Compressor
 from .compression.conformance import check_codec
+from .launch.functions import run
 from .runtime.default import default_job, init, is_initialized, resume, shutdown, suspend
 from .runtime.group import Group
 from .runtime.job import Job
@@ -40,6 +41,7 @@ __all__ = [
     "Group",
     "Job",
     "JobError",
+    "MismatchError",
     "PayloadError",
     "__version__",
     "allgather",
@@ -62,6 +64,7 @@ __all__ = [
     "rank",
     "register_codec",
     "resume",
+    "run",
     "save_state",
     "shutdown",
     "size",

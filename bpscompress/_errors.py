@@ -16,11 +16,15 @@ class PayloadError(Error, ValueError):
     """A payload is damaged, or was made with other settings."""
 
 
+class MismatchError(ConfigError, RuntimeError):
+    """The workers disagree on an uncompressed call. Each gets this, and the job goes on."""
+
+
 class JobError(Error):
-    """A peer died, timed out or disagreed. The job is over."""
+    """A peer died, timed out or disagreed on a compressed call. The job is over."""
 
 
-for _error in (Error, ConfigError, PayloadError, JobError):
+for _error in (Error, ConfigError, MismatchError, PayloadError, JobError):
     _error.__module__ = "bpscompress"
 
 

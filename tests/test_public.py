@@ -18,6 +18,7 @@ MODULES += [".torch.elastic", ".transformers", ".accelerate", ".lightning"]
 
 # These serve the package's own layers, and the manual shows none of them.
 INTERNAL = ("bpscompress.Group(", "bpscompress.Group.full_name", "bpscompress.Job.crash")
+INTERNAL += ("bpscompress.Job.is_apart",)
 
 
 def signature(function):

@@ -12,6 +12,8 @@ from ..compression.spec import PLAIN
 from ..compression.state import State
 from ..transport.link import Bytes
 from . import wire
+from .disputes import Retractions, may_be_retracted
+from .joins import JoinRelay
 from .members import members_of
 from .reductions import server_divides
 from .rounds import Round
@@ -20,7 +22,7 @@ from .stalls import StallDetector
 
 
 class Aggregator:
-    """Raises `JobError` when the workers disagree, or when a round can never end."""
+    """Raises `JobError` when workers disagree on a compressed call, or a round can never end."""
 
     def __init__(
         self,
@@ -52,7 +54,8 @@ class Aggregator:
         self._sequences: dict[tuple[int, int], int] = {}  # of the last round that ended
         self._restores: dict[tuple[int, int], dict[int, bytearray]] = {}  # by rank, until a round
         self._left: set[int] = set()
-        self._stalls = StallDetector(workers)
+        self._stalls, self._joins = StallDetector(workers), JoinRelay(workers)
+        self._retractions = Retractions(len(workers))
         self.replies: list[tuple[int, Bytes]] = []  # other than results, for the server to send
 
     @property
@@ -81,6 +84,8 @@ class Aggregator:
     def leave(self, rank: int, now: float = 0.0) -> list[Round]:
         """Returns the rounds that were waiting for it alone."""
         self._left.add(rank)
+        self._joins.check(self._left)
+        self._drop_retracted()
         try:
             return [self._close(x, now) for x in list(self._open.values()) if self._can_end(x)]
         except ValueError as error:
@@ -90,7 +95,8 @@ class Aggregator:
         """How long the oldest open round has waited, for whom, and a worker who waits."""
         for waiting in self._open.values():
             awaited = (rank for rank in waiting.members if rank not in waiting.payloads)
-            absent = [rank for rank in awaited if rank not in self._left]
+            if not (absent := [rank for rank in awaited if rank not in self._left]):
+                continue  # it is being retracted
             text = f"{listed((self._workers[rank] for rank in absent), 4)} to push {waiting}"
             for other in self._open.values():
                 if absent[0] in other.payloads:
@@ -115,7 +121,15 @@ class Aggregator:
                 current = self._open.get((entry.tensor, entry.partition))
                 signature = self._signatures[rank].get(entry.tensor)
                 if current and signature and current.sequence == entry.sequence:
+                    current.checkers |= {rank}
                     self._check_same(current, signature, rank)
+                    self._report_dispute(current)
+            case wire.RETRACT:
+                self._retractions.hear(rank, entry)
+                self._drop_retracted()
+            case wire.JOINED | wire.BEGUN:
+                self.replies += self._joins.hear(rank, entry)
+                self._joins.check(self._left)
             case wire.FORGET:
                 self._forget(rank, entry.tensor, min(entry.partition, _limits.PARTITIONS))
             case wire.BLOCKED:
@@ -233,7 +247,28 @@ class Aggregator:
         if signature != current.signature:
             first = self._workers[next(iter(current.payloads))]
             difference = current.signature.differences(first, signature, self._workers[rank])
-            raise JobError(f"the workers disagree on {current}: {difference}")
+            reason = f"the workers disagree on {current}: {difference}"
+            if not may_be_retracted(signature, current.signature):
+                raise JobError(reason)
+            current.dispute = current.dispute or reason
+
+    def _report_dispute(self, current: Round) -> None:
+        """Once all members are in the call. They may be told more than once."""
+        heard = current.payloads.keys() | current.checkers | self._absent
+        if current.dispute and heard.issuperset(current.members):
+            body = current.dispute.encode(errors="backslashreplace")
+            word = wire.header(wire.DISPUTED, len(body), current.tensor) + body
+            self.replies += [(rank, word) for rank in current.members]
+
+    def _drop_retracted(self) -> None:
+        for tensor, answers in self._retractions.complete(self._absent):
+            self._open = {key: x for key, x in self._open.items() if key[0] != tensor}
+            self.replies += answers
+
+    @property
+    def _absent(self) -> set[int]:
+        """Those that no round waits for. In any other job, one that is leaving still retracts."""
+        return self._left if self._is_elastic else set()
 
     def _partition(self, key: tuple[int, int], signature: Signature) -> Partition:
         state = None
@@ -260,6 +295,9 @@ class Aggregator:
         return partition
 
     def _can_end(self, waiting: Round) -> bool:
+        if waiting.dispute:
+            self._report_dispute(waiting)
+            return False
         lacking = len(waiting.members) - len(waiting.payloads)
         if lacking and self._left:
             absent = (rank for rank in sorted(self._left) if rank not in waiting.payloads)

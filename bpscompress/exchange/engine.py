@@ -26,7 +26,7 @@ from .announcements import Announcer
 from .catalog import Catalog, TensorMetadata
 from .encoded import EncodedSum
 from .formations import Formations
-from .gathers import Gathers, Value, plain_dtype
+from .gathers import Gather, Gathers, Value, plain_dtype
 from .meetings import Meeting, Meetings
 from .members import members_of, prefix_for, prefix_of
 from .operations import Broadcast, Operation, Sum
@@ -94,6 +94,7 @@ class Engine:
         self.rank, self.size = self.rank_info.rank, self.rank_info.size
         self.suspended = self.failure_raised = False
         self._settings, self._link, self._server = settings, link, server
+        self.timeout, self.partition_bytes = settings.timeout, settings.partition_bytes
         self.backend, self.progress, self._on_failure = settings.backend, link.progress, on_failure
         has_servers = self.backend == "ps" and (settings.cluster or self.size > 1)
         self._servers = len(link.servers) if has_servers else 0
@@ -179,20 +180,24 @@ class Engine:
             self._calls[kind] += 1
             return self._calls[kind] - 1
 
+    def restart_unnamed_calls(self) -> None:
+        """The workers have made different numbers of those, which are matched by their counts."""
+        self._calls.clear()
+
     def declare(
         self, name: str, spec: Spec, *, revise: bool = False, size: int | None = None
     ) -> None:
         if not (self.suspended or self.pipeline.is_interrupted):
             self.check()
         with self.lock:
-            self.catalog.declare(self._admit(name), spec, revise, size)
+            self.catalog.declare(self.admit(name), spec, revise, size)
 
     def meet(self, kind: str, work: Callable[[Meeting], None]) -> None:
         """Has `work` run on every worker, with no other call under way."""
 
         def in_step(meeting: Meeting) -> None:
-            if meeting.given_up:  # calls without a name are matched by these counts
-                self._calls.clear()
+            if meeting.given_up:
+                self.restart_unnamed_calls()
             work(meeting)
 
         error = self._meetings.attend(kind, in_step, self._cut_short)
@@ -263,7 +268,7 @@ class Engine:
         """
         self.check()
         known = len(self._names)
-        check_dtype(self._admit(name), metadata[0])
+        check_dtype(self.admit(name), metadata[0])
         lr, priority = checked_lr(name, lr), _integer(name, "priority", priority)
         with self.lock if self.catalog.spec(name) is PLAIN else self._rest, self.lock:
             plan = self.catalog.plan(name, metadata, bool(average), len(self._names) > known)
@@ -284,7 +289,7 @@ class Engine:
         """For an average of payloads that the caller makes. The `spec` may differ from the declared
         one if both have a codec, and the servers' residual then carries over."""
         with self._rest, self.lock:
-            signature = self.catalog.plan(self._admit(name), metadata, True).signature
+            signature = self.catalog.plan(self.admit(name), metadata, True).signature
         return signature if spec == self.catalog.spec(name) else replace(signature, spec=str(spec))
 
     def encoded_sum(self, name: str, metadata: TensorMetadata, spec: Spec) -> EncodedSum:
@@ -299,7 +304,7 @@ class Engine:
         self, name: str, metadata: TensorMetadata, average: bool, lr: float | None
     ) -> None:
         """Raises what `sum` would, but starts no round."""
-        check_dtype(self._admit(name), metadata[0])
+        check_dtype(self.admit(name), metadata[0])
         checked_lr(name, lr)
         with self._rest, self.lock:
             self.catalog.plan(name, metadata, average)
@@ -310,7 +315,7 @@ class Engine:
         """An operation to `submit`."""
         self.check()
         dtype, shape = metadata
-        root = self.checked_root(self._admit(name), root)
+        root = self.checked_root(self.admit(name), root)
         root = self.members(name)[root]
         _limits.check_size(name, shape, dtype.itemsize or 1, self._settings.partition_bytes)
         step = self._settings.partition_bytes
@@ -355,12 +360,18 @@ class Engine:
             formations.end_alone(operation)
         self._raise(future.error)
 
+    def gather(self, array: Array, name: str) -> tuple[Gather, Callable[[], Array]]:
+        """An operation to `submit`, and a function that gives its result once it has ended."""
+        return self._gathers.of_arrays(array, self.admit(name))
+
     def allgather(self, array: Array, name: str) -> Array:
-        return self._gathers.arrays(array, self._admit(name))
+        operation, joined = self.gather(array, name)
+        self._run(operation)
+        return joined()
 
     def gather_objects(self, value: Value, name: str, root: int | None = None) -> list[Value]:
         """Every worker's value in rank order, or the root's alone."""
-        return self._gathers.objects(value, self._admit(name), root)
+        return self._gathers.objects(value, self.admit(name), root)
 
     def gather_quietly(self, value: Value, name: str) -> list[Value]:
         """For plain data that the statistics leave out."""
@@ -376,7 +387,7 @@ class Engine:
 
     def barrier(self, name: str) -> None:
         if not self.awaits_state:  # the others have passed it
-            self._gathers.barrier(self._admit(name))
+            self._gathers.barrier(self.admit(name))
 
     def stats(self) -> Stats:
         tensors = {
@@ -413,7 +424,8 @@ class Engine:
             counts[name] = earlier + counts.get(name, ByteCounts())
         return counts
 
-    def _admit(self, name: str) -> str:
+    def admit(self, name: str) -> str:
+        """Raises unless this worker may make calls under that name."""
         if not isinstance(name, str) or name not in self._names:
             if self.rank not in self.members(_limits.check_name(name)):
                 raise ConfigError(f"{name}: worker {self.rank} is not a member of that group")
@@ -438,11 +450,13 @@ class Engine:
             error = error or Interrupted("a worker has dropped out")
             self.pipeline.interrupt(str(error))
         if error:
+            self.pipeline.disputes.unread.discard(str(error))
             raise type(error)(*error.args)
 
     def _raise(self, error: Error | None) -> None:
         if error is not None:
             self.failure_raised |= isinstance(error, JobError)
+            self.pipeline.disputes.unread.discard(str(error))
             raise type(error)(*error.args)
 
 

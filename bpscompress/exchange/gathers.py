@@ -109,14 +109,12 @@ class Gathers:
         self._rank_info, self._partition_bytes = settings.rank_info, settings.partition_bytes
         self._trusted, self._run = trusted, run
 
-    def arrays(self, array: Array, name: str) -> Array:
-        array = np.atleast_1d(array)
-        dtype, rest = array.dtype.newbyteorder("="), array.shape[1:]
-        metadata = plain_dtype(name, dtype), (-1, *rest)
-        signature = Signature(name, "allgather", *metadata, self._partition_bytes)
-        own = np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)
-        done = self._gather(signature, own, len(array), math.prod(rest) * dtype.itemsize)
-        return done.gathered.view(dtype).reshape(sum(done.units), *rest)
+    def of_arrays(self, array: Array, name: str) -> tuple[Gather, Callable[[], Array]]:
+        """An operation to submit, and a function that gives its result once it has ended."""
+        own, dtype, rest = as_rows(name, array := np.atleast_1d(array))
+        signature = Signature(name, "allgather", str(dtype), (-1, *rest), self._partition_bytes)
+        made = self._operation(signature, own, len(array), math.prod(rest) * dtype.itemsize)
+        return made, lambda: made.gathered.view(dtype).reshape(sum(made.units), *rest)
 
     def objects(self, value: Value, name: str, root: int | None = None) -> list[Value]:
         """The value of every worker that is still there, in rank order, or the root's alone."""
@@ -164,12 +162,19 @@ class Gathers:
         members = self.members(name)
         return members.index(self._rank_info.rank), len(members)
 
-    def _gather(self, signature: Signature, own: Array, units: int | None, unit: int = 1) -> Gather:
-        members = self.members(signature.name)
-        position = members.index(self._rank_info.rank)
-        operation = Gather(signature, own, position, members, units, unit)
-        self._run(operation)
+    def _gather(self, signature: Signature, own: Array, units: int | None) -> Gather:
+        self._run(operation := self._operation(signature, own, units, 1))
         return operation
+
+    def _operation(self, signature: Signature, own: Array, units: int | None, unit: int) -> Gather:
+        members = self.members(signature.name)
+        return Gather(signature, own, members.index(self._rank_info.rank), members, units, unit)
+
+
+def as_rows(name: str, array: Array) -> tuple[Array, np.dtype[np.generic], tuple[int, ...]]:
+    """Its bytes, its type and the shape of a row."""
+    plain_dtype(name, dtype := array.dtype.newbyteorder("="))
+    return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8), dtype, array.shape[1:]
 
 
 def plain_dtype(name: str, dtype: np.dtype[np.generic]) -> str:

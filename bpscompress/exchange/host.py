@@ -68,7 +68,7 @@ class Host:
                 self._outbound.add(channel, index, index + 1)
 
     def end(self, channel: Channel) -> None:
-        del self._parts[self._key(channel)]
+        self._parts.pop(self._key(channel), None)
         channel.relay = None
 
     def take_result(self, channel: Channel, index: int, payload: memoryview) -> None:

@@ -4,6 +4,7 @@ Callers share no lock with the loop, and hand a call over in one step. So an exc
 them anywhere, and a signal's handler may wait for the loop wherever it runs.
 """
 
+import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -20,8 +21,10 @@ from ..transport.link import Departure, Interrupted, Message, PeerLost, WorkerLi
 from ..transport.placement import Placement, PlacementRequest
 from . import launches, wire, withdrawals
 from .channel import Channel, Channels
+from .disputes import Disputes
 from .future import Future
 from .host import Host
+from .joins import Joins, left_without_joining
 from .leaving import Leaving
 from .members import members_of
 from .operations import Operation, Sum
@@ -48,7 +51,8 @@ class Pipeline:
         self._link, self._settings, self._on_failure = link, settings, on_failure
         self._tasks = Tasks(settings.compute.threads, link.wake)
         self._outbound = Outbound(link, self._tasks, settings.compute.threads)
-        self._timeline = settings.trace and Timeline(settings.trace, settings.rank_info.local_rank)
+        trace, own = settings.trace, settings.rank_info
+        self._timeline = trace and Timeline.of_job(trace, own.local_rank)
         self.ended = Future()  # its error is the one for a call that comes too late
         self._channels = Channels()
         self._busy = self._channels.busy
@@ -57,6 +61,8 @@ class Pipeline:
         self._definitions: defaultdict[int, list[bytes]] = defaultdict(list)
         self._for_devices: list[launches.Part] = []  # results that will share a launch
         self._leaving = Leaving(link, self._channels, self._outbound, self._refuse)
+        self.disputes = Disputes(self._outbound, len(link.servers), self._end_call)
+        self._joins = Joins(own.size, self._channels, self._tell_first_server)
         self.host: Host | None = None  # if it has other workers that this one sums with first
 
         self._deferred: list[Operation] | None = None  # what comes while a checkpoint is at work
@@ -99,6 +105,28 @@ class Pipeline:
             done.settle()
 
         self._ask(begin)
+
+    def join(self) -> Joins:
+        """Has the other workers describe their calls from now on."""
+        self._tasks.post(self._joins.join)
+        return self._joins
+
+    def start_timeline(self, path: str | os.PathLike[str]) -> None:
+        if self._timeline:
+            raise ConfigError("a timeline is being recorded already; call stop_timeline() first")
+        self._swap_timeline(Timeline.at(path))
+
+    def stop_timeline(self) -> None:
+        self._swap_timeline(None)
+
+    def _swap_timeline(self, new: Timeline | None) -> None:
+        def swap(done: Future) -> None:
+            if self._timeline:
+                self._timeline.close()
+            self._timeline = new
+            done.settle()
+
+        self._ask(swap)
 
     def tallies(self) -> dict[str, ByteCounts]:
         return self._channels.tallies()
@@ -251,7 +279,11 @@ class Pipeline:
         while self._definitions:
             server, definitions = self._definitions.popitem()
             self._outbound.send(server, b"".join(definitions))
-        self._link.busy = bool(self._busy)
+        if self.disputes.reasons:
+            self.disputes.advance()
+        if self._joins.is_standing_by and self._leaving.departed:
+            raise JobError(left_without_joining(self._leaving.departed))
+        self._link.busy = bool(self._busy) or self._joins.is_standing_by
         self._outbound.push_some()
         if self._withdrawal and self._withdrawal[0].advance():
             self._withdrawal[1].settle()
@@ -319,6 +351,8 @@ class Pipeline:
             channel.lr = operation.lr
             channel.lr_readers = self._link.publish_lr(channel.tensor, channel.sequence, channel.lr)
         channel.marks = None
+        if self._joins.joined:
+            self._joins.describe(channel)
         if self.host and relay and relay.stays_on_host:
             channel.results_unheard = 0
             self.host.begin(channel, relay)
@@ -367,6 +401,8 @@ class Pipeline:
             channel = self._channels.by_tensor.get(entry.tensor)
             if channel is None or not channel.results_due or entry.sequence != channel.sequence:
                 raise JobError(f"{self._link.servers[message.peer]} sent a result that is not due")
+            if self.disputes.reasons and channel in self.disputes.reasons:
+                continue
             channel.tally.received_bytes += wire.HEADER_BYTES + len(entry.body)
             index = entry.partition
             if channel.marks:
@@ -401,6 +437,10 @@ class Pipeline:
                 entry.body, time.monotonic(), self._leaving.is_wanted
             )
             self._tell_first_server(answer)
+        elif entry.kind in (wire.DISPUTED, wire.RETRACTED):
+            self.disputes.hear(self._channels.by_tensor[entry.tensor], entry)
+        elif entry.kind in (wire.JOINED, wire.BEGUN):
+            self._joins.hear(entry)
         elif entry.kind == wire.DROPPED:
             self._leaving.dropped.add((entry.tensor, entry.sequence))
         elif entry.kind == wire.RETURNED and self._withdrawal:
@@ -415,19 +455,22 @@ class Pipeline:
     def _decoded(self, channel: Channel, _: None = None) -> None:
         channel.since = time.monotonic()
         channel.results_due -= 1
-        if channel.results_due:
-            return
-        operation, problem = channel.current, None
+        if not channel.results_due:
+            self._end_call(channel)
+
+    def _end_call(self, channel: Channel, problem: Error | None = None) -> None:
+        operation, channel.results_due = channel.current, 0
         del channel.current  # it holds the caller's array
-        if self.host and channel.relay:
+        if self.host and (channel.relay or problem):
             self.host.end(channel)
         channel.sequence = (channel.sequence + 1) % 2**32
         try:
-            if operation.continues:
+            if not problem and operation.continues:
                 operation.prepare_next_round()
                 self._advance(channel)
                 return
-            operation.end()
+            if not problem:
+                operation.end()
         except Error as error:
             problem = error
         channel.queue.popleft()

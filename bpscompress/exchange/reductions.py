@@ -1,13 +1,18 @@
 """A server's arithmetic: one partition's payloads in rank order, and one result entry out."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..compression.dtypes import named
 from ..compression.partition import Array, Partition
 from . import wire
-from .signature import Signature
+from .signature import FOLDS, Signature
+
+_UFUNCS = dict(zip(FOLDS.values(), (np.minimum, np.maximum, np.multiply), strict=True))
 
 
 class Turnout(NamedTuple):
@@ -40,6 +45,31 @@ def add_up(
     weights = [each * len(payloads) / sum(turnout.weights) for each in turnout.weights]
     partition.reduce(payloads, result, lr, divisor, weights if len({*weights}) > 1 else ())
     return 0
+
+
+def fold(signature: Signature, payloads: Sequence[memoryview]) -> tuple[memoryview, int]:
+    """The result, and its entry's flags."""
+    ufunc, dtype = _UFUNCS[signature.call], named(signature.dtype)
+    arrays = [np.frombuffer(each, dtype) for each in payloads]
+    is_integer, flags = dtype.kind in "iu", 0
+    with np.errstate(all="ignore"):
+        total = arrays[0].astype(dtype if is_integer or dtype.itemsize > 2 else np.float32)
+        for each in arrays[1:]:
+            ufunc(total, each.astype(total.dtype, copy=False), out=total)
+        if is_integer and ufunc is np.multiply:  # one that has wrapped around is far off
+            rough = math.prod(each.astype(np.float64) for each in arrays)
+            flags = 0 if np.allclose(total, rough) else wire.OVERFLOW
+        return total.astype(dtype, copy=False).view(np.uint8).data, flags
+
+
+def sorted_by_receiver(payloads: Sequence[memoryview]) -> list[list[memoryview]]:
+    """Each payload of an alltoall has a length for each member, and then a stretch for each."""
+    stretches = []
+    for payload in payloads:
+        lengths = np.frombuffer(payload, "<u4", len(payloads)).tolist()
+        bounds = pairwise(accumulate(lengths, initial=wire.RANK.size * len(payloads)))
+        stretches.append([payload[start:stop] for start, stop in bounds])
+    return [*map(list, zip(*stretches, strict=True))]
 
 
 def _add_integers(

@@ -10,7 +10,7 @@ from ..compression.partition import Partition
 from ..compression.state import RoundStart, TentativeRound
 from ..transport.link import Bytes
 from . import records, reductions, wire
-from .signature import LOAD, SAVE, SUM, Signature
+from .signature import ALLTOALL, FOLDS, LOAD, SAVE, SUM, Signature
 
 _SOME_TRIAL = TentativeRound()  # only workers know which are kept
 
@@ -39,6 +39,9 @@ class Round:
     summed: tuple[float, float] = 0.0, 0.0  # from when to when
     askers: Sequence[int] = ()  # in a SAVE, the ranks that want the record
     cost: int = 0  # the bytes that its sum spans
+    dispute: str | None = None  # how the workers disagree. Such a round never ends
+    checkers: frozenset[int] = frozenset()  # those that are in the call, but cannot push yet
+    shares: dict[int, memoryview] | None = None  # of an alltoall, by rank
 
     def header(self, length: int, flags: int = 0) -> bytes:
         return wire.header(wire.RESULT, length, self.tensor, self.index, self.sequence, flags)
@@ -51,10 +54,8 @@ class Round:
     def reduce(self) -> memoryview:
         """The result's entry. Any thread may run this: no other round touches the partition."""
         payloads, self.payloads = self._in_order(), {}
-        if self.partition is None and self.absent and self.signature.root in (None, *self.absent):
-            return self._joined([wire.packed_ranks(self.absent), *payloads], wire.PARTIAL)
         if self.partition is None:
-            return self._joined(payloads)
+            return self._without_layout(payloads)
         state, takes_back = self.partition.state, bool(self.flags & wire.TAKES_BACK)
         if self.signature.call == SAVE:
             self.askers = [*compress(self._present, payloads)]
@@ -81,6 +82,8 @@ class Round:
     def share(self, entry: memoryview, rank: int) -> Bytes:
         """What one worker gets of the result's entry."""
         signature = self.signature
+        if self.shares:
+            return self.shares[rank]
         has_asked = signature.call != SAVE or rank in self.askers
         if rank == signature.root or rank in self.carried or not has_asked:
             return self.header(0)
@@ -115,6 +118,17 @@ class Round:
         if self.signature.call == SUM:
             return (self.partition.payload_size,)
         return 0, self._record.size if self.signature.call == LOAD else 1
+
+    def _without_layout(self, payloads: list[memoryview]) -> memoryview:
+        if self.signature.call in FOLDS.values():
+            result, flags = reductions.fold(self.signature, payloads)
+            return self._joined([result], flags)
+        if self.absent and self.signature.root in (None, *self.absent):
+            return self._joined([wire.packed_ranks(self.absent), *payloads], wire.PARTIAL)
+        if self.signature.call == ALLTOALL:
+            shares = map(self._joined, reductions.sorted_by_receiver(payloads))
+            self.shares, payloads = dict(zip(self.members, shares, strict=True)), []
+        return self._joined(payloads)
 
     def _in_order(self) -> list[memoryview]:
         """A carried push is part of another's payload, or names one that it repeats."""

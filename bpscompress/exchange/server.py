@@ -82,8 +82,10 @@ class Server:
                 complete += self._aggregator.receive(event.peer, event.data, time.monotonic())
                 if len(event.data) >= wire.ACKNOWLEDGED_BYTES:
                     self._outbox[event.peer].append(wire.header(wire.RECEIPT))
-        while self._aggregator.replies:
-            self._link.send(*self._aggregator.replies.pop())
+        if self._aggregator.replies:
+            replies, self._aggregator.replies = self._aggregator.replies, []
+            for reply in replies:
+                self._link.send(*reply)
         for finished in complete:
             if self._summed + finished.cost > _SUMMED_BYTES:
                 self._flush()  # so that links and workers are busy while it runs

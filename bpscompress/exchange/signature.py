@@ -16,6 +16,8 @@ SUM = "push_pull"
 # These fetch a server's record for the workers that push one byte, and install the one pushed.
 SAVE, LOAD = "save_state", "load_state"
 WITH_LAYOUT = (SUM, SAVE, LOAD)
+ALLTOALL = "alltoall"
+FOLDS = {op: f"allreduce with op={op}" for op in ("Min", "Max", "Product")}
 
 _SUMMED_TYPES = {np.dtype(code).name for code in "efdbhiqBHIQ"} | {"bfloat16"}
 
@@ -74,7 +76,7 @@ class Signature:
         _limits.check_name(self.name)
         if not 0 < self.partition_bytes <= _limits.PARTITION_BYTES or len(self.shape) > 64:
             raise ValueError("no tensor has that shape")
-        if self.call in WITH_LAYOUT:
+        if self.call in WITH_LAYOUT or self.call in FOLDS.values():
             if self.dtype not in _SUMMED_TYPES or min(self.shape, default=0) < 0:
                 raise ValueError("no such tensor can be summed")
             itemsize = named(self.dtype).itemsize

@@ -1,6 +1,7 @@
 """BytePS's timeline: where each partition's time went, as a Chrome trace."""
 
 import json
+import math
 import os
 import time
 from collections import Counter, defaultdict
@@ -35,32 +36,47 @@ class Marks:
 
 
 def prepare_folder(trace: Trace, local_rank: int) -> Path:
-    folder = Path(trace.folder, str(local_rank))
+    return _writable(Path(trace.folder, str(local_rank)), "BYTEPS_TRACE_DIR")
+
+
+def _writable(folder: Path, source: str) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(f"BYTEPS_TRACE_DIR: cannot create {folder}: {error.strerror}") from None
+        raise ConfigError(f"{source}: cannot create {folder}: {error.strerror}") from None
     if not os.access(folder, os.W_OK):
-        raise ConfigError(f"BYTEPS_TRACE_DIR: cannot write in {folder}")
+        raise ConfigError(f"{source}: cannot write in {folder}")
     return folder
 
 
 class Timeline:
     """Only the pipeline's thread calls this."""
 
-    def __init__(self, trace: Trace, local_rank: int) -> None:
-        self._trace = trace
-        self._path = prepare_folder(trace, local_rank) / "comm.json"
+    def __init__(self, path: Path, trace: Trace | None) -> None:
+        """Without a `trace` that has its steps, it has all."""
+        self._path, self._trace = path, trace
+        self._first, self._last = (trace.first_step, trace.last_step) if trace else (1, math.inf)
         self._steps: Counter[str] = Counter()
         self._marks: list[Marks] = []
         self._written, self._past_the_end = 0, False
+
+    @classmethod
+    def of_job(cls, trace: Trace, local_rank: int) -> "Timeline":
+        return cls(prepare_folder(trace, local_rank) / "comm.json", trace)
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "Timeline":
+        if (file := Path(path).expanduser().absolute()).is_dir():
+            raise ConfigError(f"start_timeline takes a file's path, but {path} is a folder")
+        _writable(file.parent, "start_timeline")
+        return cls(file, None)
 
     def begin(self, name: str, servers: list[int]) -> list[Marks] | None:
         """Counts a step of this name. Returns its partitions' marks if that step is traced."""
         self._steps[name] += 1
         step, now = self._steps[name], time.monotonic()
-        self._past_the_end |= step > self._trace.last_step
-        if not self._trace.first_step <= step <= self._trace.last_step:
+        self._past_the_end |= step > self._last
+        if not self._first <= step <= self._last:
             return None
         marks = [Marks(name, step, index, server, now) for index, server in enumerate(servers)]
         self._marks += marks
@@ -74,7 +90,7 @@ class Timeline:
             self._write()
 
     def close(self) -> None:
-        if len(self._marks) > self._written:
+        if len(self._marks) > self._written or not self._trace:
             self._write()
         elif not self._marks:
             log.warning(

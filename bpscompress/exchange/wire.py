@@ -11,7 +11,7 @@ from .._errors import PayloadError
 # Kinds of entry.
 DEFINE, PUSH, RESULT, RECEIPT, TIMES, NOTE, RESTORE = 1, 2, 3, 4, 5, 6, 7
 WITHDRAW, RETURNED, DROPPED, FORGET, BLOCKED, QUESTION, COUNTS = 8, 9, 10, 11, 12, 13, 14
-CHECK = 15
+CHECK, DISPUTED, RETRACT, RETRACTED, JOINED, BEGUN = 15, 16, 17, 18, 19, 20
 # Flags of a push, of a result and of a withdrawal. A push with neither of the first two may have
 # its weight in place of the learning rate.
 LR_HERE, LR_IN_FILE, TRACED, TENTATIVE, TAKES_BACK, OPTIONAL = 1, 2, 4, 8, 16, 32

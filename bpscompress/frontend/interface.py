@@ -11,7 +11,7 @@ from .._errors import ConfigError
 from .._log import listed
 from ..runtime import default
 from ..runtime.group import Group
-from ..settings import RankInfo
+from .process_sets import ProcessSet, add_process_set, is_duplicate
 
 # Calls without a name take turns with this many names, so that they leave nothing behind.
 _UNNAMED = 64
@@ -31,8 +31,9 @@ def init(
     Args:
         lazy: BytePS's argument, which makes no difference. Horovod's `comm` may stand here too.
         backend: "ps" to insist on servers, or "torch" to exchange over `torch.distributed`.
-        comm: Horovod's list of ranks or MPI communicator. It must be the whole job.
-        process_sets: Horovod's argument, which must be empty.
+        comm: Horovod's list of ranks, or an MPI communicator. The workers that pass the same one
+            become a job of their own. All workers then pass one.
+        process_sets: Those to use from the start. `add_process_set` can always add more.
 
     Example:
         >>> bps.init()
@@ -42,37 +43,31 @@ def init(
         backend = lazy
     elif not isinstance(lazy, int | np.bool_ | None):
         comm = lazy
-    if process_sets:
-        raise ConfigError("init(process_sets=...): process sets are not offered")
-    if comm is not None:
-        _check_whole_job(comm, default.coming_rank_info(backend))
-    default.init(backend)
+    is_dynamic = isinstance(process_sets, str) and process_sets.lower() == "dynamic"
+    sets: Any = () if is_dynamic else process_sets or ()
+    if not isinstance(sets, list | tuple) or not all(isinstance(x, ProcessSet) for x in sets):
+        raise ConfigError(f'process_sets takes a list of ProcessSets or "dynamic", not {sets!r}')
+    if comm is None:
+        default.init(backend)
+    else:
+        default.init_part(backend, _ranks_of(comm))
+    for each in sets:
+        if not is_duplicate(each):
+            add_process_set(each)
 
 
-def _check_whole_job(comm: Any, rank_info: RankInfo) -> None:
-    if hasattr(comm, "Get_size"):
+def _ranks_of(comm: Any) -> Callable[[Group], Sequence[int]]:
+    if hasattr(comm, "allgather"):
         if not comm:
             raise ConfigError("init(comm): a null communicator would leave this worker out")
-        rank, size = comm.Get_rank(), comm.Get_size()
-        whole = (rank, size) == (rank_info.rank, rank_info.size)
-        given = f"makes this process rank {rank} of {size}"
-    else:
-        try:
-            ranks = [operator.index(rank) for rank in comm]
-        except TypeError:
-            raise ConfigError(
-                f"init(comm) takes a list of ranks or an MPI communicator, not {comm!r}"
-            ) from None
-        whole, given = (
-            ranks in ([], list(range(rank_info.size))),
-            f"lists the ranks {listed(ranks)}",
-        )
-    if not whole:
+        return lambda job: comm.allgather(job.rank)
+    try:
+        ranks = [operator.index(rank) for rank in comm]
+    except TypeError:
         raise ConfigError(
-            f"init(comm): it {given}, but this is worker {rank_info.rank} of {rank_info.size}. "
-            "A part of a job, or another order of its ranks, is not offered; start just the "
-            "workers that are to train together, and call init() without comm"
-        )
+            f"init(comm) takes a list of ranks or an MPI communicator, not {comm!r}"
+        ) from None
+    return lambda job: ranks
 
 
 def declare_if_set(name: str, **params: object) -> None:
@@ -91,12 +86,11 @@ def declare_if_set(name: str, **params: object) -> None:
         default.default_job().engine.check()
 
 
-def name_for(name: str | None, call: str) -> str:
-    return (
-        f"{call}({default.default_job().engine.next_call(call) % _UNNAMED})"
-        if name is None
-        else name
-    )
+def name_for(name: str | None, call: str, group: Group) -> str:
+    """In the job."""
+    if name is None:
+        name = f"{call}({group.engine.next_call(group.full_name(call)) % _UNNAMED})"
+    return group.full_name(name)
 
 
 def name_of_gradient(name: str | None) -> str | None:

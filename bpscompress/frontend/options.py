@@ -22,19 +22,28 @@ from ..exchange.engine import Engine
 
 
 class Op(enum.Enum):
-    Average, Sum, Adasum = range(3)
+    Average, Sum, Adasum, Min, Max, Product = range(6)
 
 
-def averages(op: object, average: bool | None = None) -> bool:
+def read_op(op: object, average: bool | None = None) -> Op:
     if op is Op.Adasum:
         raise ConfigError(
             "Adasum is not offered; use op=Average, and scale the learning rate as usual"
         )
-    if op is not None and not isinstance(op, Op):
-        raise ConfigError(f"op must be Average or Sum, not {op!r}")
-    if op is not None and average is not None:
+    if op is None:
+        return Op.Average if average is None or average else Op.Sum
+    if not isinstance(op, Op):
+        raise ConfigError(f"op must be Average, Sum, Min, Max or Product, not {op!r}")
+    if average is not None:
         raise ConfigError("pass either op or average, not both")
-    return op is not Op.Sum if average is None else bool(average)
+    return op
+
+
+def averages(op: object) -> bool:
+    """For an optimizer."""
+    if (known := read_op(op)) not in (Op.Average, Op.Sum):
+        raise ConfigError(f"gradients take op=Average or op=Sum, not {known.name}")
+    return known is Op.Average
 
 
 def positive(argument: str, value: object) -> float:

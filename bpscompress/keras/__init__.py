@@ -1,9 +1,6 @@
 """BytePS's and Horovod's interface for Keras 3: `import bpscompress.keras as bps`."""
 
 from .._api import (
-    allgather_object,
-    barrier,
-    broadcast_object,
     cross_rank,
     cross_size,
     load_state,
@@ -14,34 +11,38 @@ from .._api import (
     size,
     stats,
 )
-from .._errors import ConfigError, Error, JobError, PayloadError
+from .._errors import ConfigError, Error, JobError, MismatchError, PayloadError
+from ..frontend import horovod as _shared
+from ..frontend.horovod import *  # noqa: F403
 from ..frontend.interface import declare_if_set as declare
 from ..frontend.interface import refusing as _refusing
-from ..frontend.options import Op as _Op
 from ..runtime.default import is_initialized, resume, shutdown, suspend
 from . import callbacks, compression
-from ._functions import allgather, allreduce, broadcast, broadcast_variables, init, push_pull
+from ._functions import (
+    allgather,
+    allreduce,
+    broadcast,
+    broadcast_variables,
+    init,
+    push_pull,
+    reducescatter,
+)
 from ._optimizer import DistributedOptimizer, load_model
 from ._tape import DistributedGradientTape
 from .compression import Compression
 
 __all__ = [
-    "Adasum",
-    "Average",
     "Compression",
     "ConfigError",
     "DistributedGradientTape",
     "DistributedOptimizer",
     "Error",
     "JobError",
+    "MismatchError",
     "PayloadError",
-    "Sum",
     "allgather",
-    "allgather_object",
     "allreduce",
-    "barrier",
     "broadcast",
-    "broadcast_object",
     "broadcast_variables",
     "callbacks",
     "compression",
@@ -56,6 +57,7 @@ __all__ = [
     "local_size",
     "push_pull",
     "rank",
+    "reducescatter",
     "resume",
     "save_state",
     "shutdown",
@@ -63,7 +65,6 @@ __all__ = [
     "stats",
     "suspend",
 ]
-
-Average, Sum, Adasum = _Op
+__all__ += _shared.__all__
 
 __getattr__ = _refusing(__name__)

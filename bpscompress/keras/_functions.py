@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterable
 
 from ..frontend import interface
-from ..frontend.options import Op, averages
+from ..frontend.options import Op
+from ..frontend.process_sets import ProcessSet, global_process_set
 from . import _collectives
 from ._backend import backend
 from ._import import keras
@@ -24,8 +25,7 @@ def init(
     Args:
         lazy: BytePS's argument, which makes no difference.
         backend: "ps" to insist on servers, or "torch" to exchange over `torch.distributed`.
-        comm: Horovod's list of ranks or MPI communicator. It must be the whole job.
-        process_sets: Horovod's argument, which must be empty.
+        comm, process_sets: Horovod's arguments, which docs/horovod.md describes.
 
     Example:
         >>> bps.init()
@@ -46,6 +46,7 @@ def allreduce(
     postscale_factor: float = 1.0,
     op: Op | None = None,
     compression: object = Compression.none,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Returns the workers' average, or their sum, as a tensor.
 
@@ -53,18 +54,28 @@ def allreduce(
         value: Has the same shape and type on all workers.
         name: Matches the workers' calls. Calls without one are matched by their order.
         average: False for the sum. Pass either this or `op`.
-        op: `Average`, which is the default, or `Sum`.
+        op: `Average`, which is the default, `Sum`, `Min`, `Max` or `Product`.
         prescale_factor: Multiplies the value before the sum.
         postscale_factor: Multiplies the result.
         compression: `Compression.fp16` sends the value as float16.
+        process_set: The workers that take part.
 
     Example:
         >>> mean_loss = bps.allreduce(loss, name="loss")
     """
-    scales = prescale_factor, postscale_factor
-    return _collectives.allreduce(
-        backend(), value, averages(op, average), name, compression, scales
-    )
+    how = _collectives.reduction(process_set, op, average, name, prescale_factor, postscale_factor)
+    return _collectives.reduce(backend(), value, how, compression)
+
+
+def reducescatter(
+    value: object,
+    name: str | None = None,
+    op: Op = Op.Average,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    """Returns this worker's share of the rows that `allreduce` would, with the same arguments."""
+    how = _collectives.reduction(process_set, op, None, name, 1, 1)
+    return _collectives.reduce(backend(), value, how, Compression.none, scatters=True)
 
 
 def push_pull(value: object, name: str | None = None, average: bool = True) -> Tensor:
@@ -72,40 +83,51 @@ def push_pull(value: object, name: str | None = None, average: bool = True) -> T
     return allreduce(value, name, average)
 
 
-def broadcast(value: object, root_rank: int, name: str | None = None) -> Tensor:
+def broadcast(
+    value: object,
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
     """Returns the root's value as a tensor, bit for bit.
 
     Args:
-        value, name: As for `allreduce`.
+        value, name, process_set: As for `allreduce`.
         root_rank: The worker whose value counts.
 
     Example:
         >>> epoch = bps.broadcast(epoch, root_rank=0)
     """
-    return _collectives.broadcast(backend(), value, root_rank, name)
+    return _collectives.broadcast(backend(), value, root_rank, name, process_set)
 
 
-def allgather(value: object, name: str | None = None) -> Tensor:
+def allgather(
+    value: object, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
     """Returns all workers' values, joined along the first dimension.
 
     Args:
         value: Its first dimension may differ from worker to worker.
         name: Matches the workers' calls. Calls without one are matched by their order.
+        process_set: The workers that take part.
 
     Example:
         >>> all_predictions = bps.allgather(predictions)
     """
-    return _collectives.allgather(backend(), value, name)
+    return _collectives.allgather(backend(), value, name, process_set)
 
 
-def broadcast_variables(variables: Iterable[Variable], root_rank: int = 0) -> None:
+def broadcast_variables(
+    variables: Iterable[Variable], root_rank: int = 0, process_set: ProcessSet = global_process_set
+) -> None:
     """Gives every worker the root's values.
 
     Args:
         variables: They are matched by their order.
         root_rank: The worker whose values count.
+        process_set: The workers that take part.
 
     Example:
         >>> bps.broadcast_variables([*model.weights, *optimizer.variables])
     """
-    _collectives.broadcast_variables(backend(), variables, root_rank)
+    _collectives.broadcast_variables(backend(), variables, root_rank, process_set)

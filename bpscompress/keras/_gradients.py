@@ -11,7 +11,9 @@ from ..compression.spec import PLAIN
 from ..frontend.accumulation import Accumulation
 from ..frontend.adam import refuse_updates
 from ..frontend.options import spec_for
+from ..frontend.process_sets import ProcessSet, group_for_training
 from ..runtime.default import default_job
+from ..settings import RankInfo
 from ._names import Names
 from ._parameter import KerasParameter
 from ._passes import Passes
@@ -29,6 +31,12 @@ class Options:
     settings: Mapping[str, object]
     accumulation: Accumulation
     sparse_as_dense: bool
+    process_set: ProcessSet
+
+    @property
+    def rank_info(self) -> RankInfo:
+        group = group_for_training(self.process_set)
+        return RankInfo(group.rank, group.size)
 
 
 class Gradients:
@@ -90,9 +98,10 @@ class Gradients:
     ) -> OptionalTensors | None:
         job, (loss_scale, *lr) = default_job(), numbers
         job.engine.check()
+        group, rank_info = group_for_training(self._options.process_set), self._options.rank_info
         if self.state:
-            self.state.before_pass(job)
-        if not (wanted := self.accumulation.own_passes(job.engine.rank_info)):
+            self.state.before_pass(group)
+        if not (wanted := self.accumulation.own_passes(rank_info)):
             warnings.warn(
                 "global_batch_count_per_step is below the number of workers, so this worker's "
                 "batches count for nothing",
@@ -100,8 +109,8 @@ class Gradients:
             )
         if (totals := self.passes.add(parameters, gradients, wanted)) is None:
             return None
-        weight = self.accumulation.weight(job.engine.rank_info, self.passes.end_round())
-        averaging = self._names.averaging_in(job, parameters)
+        weight = self.accumulation.weight(rank_info, self.passes.end_round())
+        averaging = self._names.averaging_in(job, group, parameters)
         if self.state:
             self.state.hand_over(job)
         scaling = self.accumulation.scaling(weight, loss_scale)

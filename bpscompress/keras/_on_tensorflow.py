@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import SupportsFloat, TypeVar
+from typing import SupportsFloat, TypeVar, cast
 
 import numpy as np
 
@@ -11,8 +11,12 @@ from .._errors import ConfigError
 from ..algorithms.base import SumFor
 from ..compression.partition import Array
 from ..exchange.engine import Engine
+from ..frontend import collectives
+from ..frontend.collectives import Reduction
 from ..frontend.interface import name_for, name_of_gradient
-from ..runtime.default import default_job
+from ..frontend.options import Op
+from ..frontend.process_sets import ProcessSet, members, root_in
+from ..runtime.handle import Handle
 from . import _compat
 from ._results import Results
 from ._types import Function, Variable
@@ -138,51 +142,93 @@ def _on_host(
     return _call_in_order(run, tensors, tensors)[1:]
 
 
-def allreduce(
-    tensor: tf.Tensor, average: bool, name: str | None, scales: tuple[float, float]
-) -> tf.Tensor:
-    if tensor.dtype.is_complex:
+def allreduce(tensor: tf.Tensor, how: Reduction) -> tf.Tensor:
+    if tensor.dtype.is_complex and how.is_linear:
         parts = tf.stack([tf.math.real(tensor), tf.math.imag(tensor)])
-        return tf.complex(*tf.unstack(allreduce(parts, average, name, scales)))
-    if scales != (1, 1) and not tensor.dtype.is_floating:
-        raise ConfigError(f"{tensor.dtype.name} cannot be scaled; cast it to a float type")
+        return tf.complex(*tf.unstack(allreduce(parts, how)))
 
     def forward(array: Array) -> Array:
-        job, own = default_job(), name_for(name, "allreduce")
-        return Results().start(
-            job.engine,
-            array,
-            lambda metadata: job.engine.sum(own, metadata, average, None, 0, *scales),
-        )()
+        if not (how.is_linear and tensor.dtype.is_floating):
+            return how.of(array)
+        return Results().start(how.group.engine, array, cast(SumFor, how.operation_for))()
 
     def backward(gradient: tf.Tensor) -> tf.Tensor:
-        return allreduce(gradient, average, name_of_gradient(name), scales)
+        if how.is_linear:
+            return allreduce(gradient, how.for_gradients())
+        found = _on_host(lambda both: [how.gradient(*both), both[1]], [tensor, gradient])
+        return tf.ensure_shape(found[0], tensor.shape)
 
     return _differentiable(tensor, tensor.shape, forward, backward)
 
 
-def broadcast(tensor: tf.Tensor, root_rank: int, name: str | None) -> tf.Tensor:
+def reducescatter(tensor: tf.Tensor, how: Reduction) -> tf.Tensor:
     def forward(array: Array) -> Array:
-        return _api.broadcast(array.copy(), name_for(name, "broadcast"), root_rank)
+        rows = how.own_rows(array.shape)
+        return how.of(array)[rows]
 
     def backward(gradient: tf.Tensor) -> tf.Tensor:
-        mean = allreduce(gradient, True, name_of_gradient(name), (1, 1))
+        assert isinstance(how.among, ProcessSet)
+        return allgather(gradient * how.scatter_factor, how.among, name_of_gradient(how.name))
+
+    return _differentiable(tensor, _any_rows(tensor), forward, backward)
+
+
+def broadcast(tensor: tf.Tensor, among: ProcessSet, root_rank: int, name: str | None) -> tf.Tensor:
+    def forward(array: Array) -> Array:
+        root, copy = root_in(group := members(among), root_rank), array.copy()
+        own = name_for(name, "broadcast", group)
+        operation = group.engine.broadcast(own, (copy.dtype, copy.shape), root)
+        return Handle(group.engine, operation, copy).wait()
+
+    def backward(gradient: tf.Tensor) -> tf.Tensor:
+        mean = allreduce(gradient, Reduction(among, Op.Average, name_of_gradient(name)))
         return mean if _api.rank() == root_rank else tf.zeros_like(mean)
 
     return _differentiable(tensor, tensor.shape, forward, backward)
 
 
-def allgather(tensor: tf.Tensor, name: str | None) -> tf.Tensor:
-    label = name or "allgather()"
+def allgather(tensor: tf.Tensor, among: ProcessSet, name: str | None) -> tf.Tensor:
+    def forward(array: Array) -> Array:
+        return collectives.start_allgather(members(among), array, name).wait()[0]
 
     def backward(gradient: tf.Tensor) -> tf.Tensor:
         own = tf.shape(tensor)[0] if tensor.shape.rank != 0 else tf.constant(1)
-        first = tf.reduce_sum(allgather(own, f"{label}/lengths()")[: _api.rank()])
-        mean = allreduce(gradient, True, name_of_gradient(name), (1, 1))
+        lengths = allgather(own, among, name and f"{name}/lengths()")
+        first = tf.reduce_sum(lengths[: members(among).rank])
+        mean = allreduce(gradient, Reduction(among, Op.Average, name_of_gradient(name)))
         return tf.reshape(mean[first : first + own], tf.shape(tensor))
 
-    shape = tf.TensorShape([None]).concatenate(tensor.shape[1:])
-    return _differentiable(tensor, shape, lambda array: _api.allgather(array, label), backward)
+    return _differentiable(tensor, _any_rows(tensor), forward, backward)
+
+
+def alltoall(
+    tensor: tf.Tensor, splits: object, among: ProcessSet, name: str | None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    if not (given := dense(np.empty(0, "i4") if splits is None else splits)[0]).dtype.is_integer:
+        raise ConfigError(f"alltoall: splits must be whole numbers, not {given.dtype.name}")
+
+    def forward(both: list[Array]) -> list[Array]:
+        return [*collectives.start_alltoall(members(among), both[0], both[1], name).wait()]
+
+    def call(x: tf.Tensor) -> tuple[tuple[tf.Tensor, tf.Tensor], Callable[..., tf.Tensor]]:
+        rows, counts = _on_host(forward, [x, tf.cast(given, tf.int32)])
+
+        def backward(gradient: tf.Tensor, _: object) -> tf.Tensor:
+            return alltoall(dense(gradient)[0], counts, among, name_of_gradient(name))[0]
+
+        return (tf.ensure_shape(rows, _any_rows(x)), tf.ensure_shape(counts, [None])), backward
+
+    rows, counts = tf.custom_gradient(call)(tensor) if tensor.dtype.is_floating else call(tensor)[0]
+    return rows, counts
+
+
+def number(read: Callable[[], int]) -> tf.Tensor:
+    (found,) = _on_host(lambda _: [np.array(read(), np.int32)], [tf.constant(0)])
+    return tf.ensure_shape(found, ())
+
+
+def _any_rows(tensor: tf.Tensor) -> tf.TensorShape:
+    return tf.TensorShape([None]).concatenate(tensor.shape[1:])
 
 
 def _call_in_order(

@@ -7,7 +7,11 @@ from .._errors import ConfigError
 from ..algorithms.base import SumFor
 from ..compression.partition import Array
 from ..exchange.engine import Engine
-from ..torch import _functions
+from ..frontend.collectives import Reduction
+from ..frontend.options import NoCast
+from ..frontend.process_sets import ProcessSet, members, root_in
+from ..torch import _starts
+from ..torch._handles import result_of
 from ..torch._import import torch
 from ..torch._tensors import InPlace, as_array, as_tensor
 from ._import import keras
@@ -15,8 +19,6 @@ from ._results import Results
 from ._types import Function, Variable
 
 _Tensors = Sequence[torch.Tensor | None]
-
-broadcast, allgather = _functions.broadcast, _functions.allgather
 
 
 def check_usable() -> None:
@@ -82,10 +84,20 @@ def assign(variables: Sequence[Variable], function: Callable[[list[Array]], list
         variable.assign(as_tensor(result, tensor.dtype).to(tensor.device))
 
 
-def allreduce(
-    tensor: torch.Tensor, average: bool, name: str | None, scales: tuple[float, float]
+def allreduce(tensor: torch.Tensor, how: Reduction) -> torch.Tensor:
+    return result_of(tensor, _starts.reduce(tensor, how, NoCast()))
+
+
+def reducescatter(tensor: torch.Tensor, how: Reduction) -> torch.Tensor:
+    return result_of(tensor, _starts.reduce_and_scatter(tensor, how, NoCast()))
+
+
+def broadcast(
+    tensor: torch.Tensor, among: ProcessSet, root_rank: int, name: str | None
 ) -> torch.Tensor:
-    before, after = scales
-    return _functions.allreduce(
-        tensor, average, name, prescale_factor=before, postscale_factor=after
-    )
+    root = root_in(group := members(among), root_rank)
+    return result_of(tensor, _starts.broadcast(tensor, group, root, name))
+
+
+def allgather(tensor: torch.Tensor, among: ProcessSet, name: str | None) -> torch.Tensor:
+    return result_of(tensor, _starts.gather(tensor, members(among), name))

@@ -8,6 +8,7 @@ from .._errors import ConfigError
 from ..compression.parse import Params
 from ..frontend.accumulation import read_accumulation
 from ..frontend.options import Op, general_keys
+from ..frontend.process_sets import ProcessSet, global_process_set
 from . import _saved
 from ._backend import backend
 from ._copying import copy_of, unbuilt_copy
@@ -21,8 +22,6 @@ from .compression import Compression
 def DistributedOptimizer(
     optimizer: Optimizer | str | dict[str, object],
     name: str | None = None,
-    *,
-    use_locking: bool = False,
     device_dense: str = "",
     device_sparse: str = "",
     compression: object = Compression.none,
@@ -33,6 +32,10 @@ def DistributedOptimizer(
     average_aggregated_gradients: bool = False,
     num_groups: int = 0,
     groups: object = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+    *,
+    use_locking: bool = False,
     aggregation_frequency: int | None = None,
     global_batch_count_per_step: int | None = None,
     compression_params: Params = None,
@@ -53,7 +56,9 @@ def DistributedOptimizer(
         backward_passes_per_step, aggregation_frequency: The calls of `apply` in one update.
         average_aggregated_gradients: Averages those calls' gradients, in place of adding them.
         global_batch_count_per_step: The batches in one update, over all workers together.
-        use_locking, device_dense, device_sparse, num_groups, groups: Have no effect.
+        process_set: The workers to average over. One that is no member trains by itself.
+        use_locking, device_dense, device_sparse, num_groups, groups, scale_local_gradients: Have
+            no effect.
 
     Example:
         >>> optimizer = bps.DistributedOptimizer("adam", compression_params="int4")
@@ -71,7 +76,8 @@ def DistributedOptimizer(
         average_aggregated_gradients,
         global_batch_count_per_step,
     )
-    options = Options(general_keys(compression_params, compression), accumulation, sparse_as_dense)
+    settings = general_keys(compression_params, compression)
+    options = Options(settings, accumulation, sparse_as_dense, process_set)
     backend().check_usable()
     original = _checked(optimizer)
     wrapper = copy_of(original, name or f"Distributed{type(original).__name__}")
@@ -86,6 +92,7 @@ def load_model(
     custom_optimizers: Iterable[type] | None = None,
     custom_objects: dict[str, object] | None = None,
     compression: object = Compression.none,
+    legacy_opts: bool = False,
     **options: Any,
 ) -> keras.Model:
     """Loads a compiled model and wraps its optimizer, which gets the file's compression state.
@@ -94,6 +101,7 @@ def load_model(
         filepath: A file that `model.save` wrote.
         custom_optimizers: Optimizer classes that Keras does not know.
         custom_objects: Any other such objects, by name.
+        legacy_opts: Horovod's argument, which has no effect.
         compression, **options: As for `DistributedOptimizer`. The file does not hold them.
 
     Example:

@@ -1,11 +1,14 @@
 """`DistributedGradientTape`, for TensorFlow."""
 
+from collections import defaultdict
 from typing import Protocol
 
 from .._errors import ConfigError
 from ..compression.parse import Params
 from ..frontend.accumulation import read_accumulation
+from ..frontend.collectives import Reduction
 from ..frontend.options import Op, general_keys
+from ..frontend.process_sets import ProcessSet, global_process_set
 from . import _loss_scale
 from ._backend import tensorflow
 from ._gradients import Gradients, Options
@@ -15,7 +18,7 @@ from ._types import Tensor
 from .compression import Compression
 
 # A tape lasts for one step, so names and residuals belong to the variables.
-_names = Names("tape")
+_names = defaultdict[ProcessSet, Names](lambda: Names("tape"))
 
 
 class _Tape(Protocol):
@@ -34,7 +37,8 @@ class DistributedGradientTape:
         sparse_as_dense: Turns off the warning that sparse gradients are sent as dense ones.
         op: `Average` or `Sum`, over the workers.
         gradient_predivide_factor: Divides the gradients before the sum, and multiplies after it.
-        device_dense, device_sparse, num_groups, groups: Have no effect.
+        process_set: The workers to average over.
+        device_dense, device_sparse, num_groups, groups, scale_local_gradients: Have no effect.
 
     Example:
         >>> tape = bps.DistributedGradientTape(tape, compression_params="int4")
@@ -52,6 +56,8 @@ class DistributedGradientTape:
         gradient_predivide_factor: float = 1.0,
         num_groups: int = 0,
         groups: object = None,
+        process_set: ProcessSet = global_process_set,
+        scale_local_gradients: bool = True,
         *,
         compression_params: Params = None,
     ) -> None:
@@ -63,8 +69,11 @@ class DistributedGradientTape:
         backend.check_usable()
         settings, self._bps_tape = general_keys(compression_params, compression), gradtape
         accumulation = read_accumulation(op, gradient_predivide_factor)
-        options = Options(settings, accumulation, sparse_as_dense)
-        self._gradients = Gradients(backend, _names, options)
+        options = Options(settings, accumulation, sparse_as_dense, process_set)
+        self._gradients = Gradients(backend, _names[process_set], options)
+        self._reduction = Reduction(
+            process_set, Op.Average if accumulation.average else Op.Sum, None
+        )
 
     def __enter__(self) -> "DistributedGradientTape":
         self._bps_tape.__enter__()
@@ -103,11 +112,10 @@ class DistributedGradientTape:
                 skips_overflows=scale is not None,
             )
             self._pass_gradients_on(gradients, results)
-        average = self._gradients.accumulation.average
         for i, gradient in enumerate(gradients):
             if i not in results and gradient is not None:
                 tensor = self._backend.dense(gradient)[0]
-                results[i] = self._backend.allreduce(tensor, average, None, (1, 1))
+                results[i] = self._backend.allreduce(tensor, self._reduction)
         return tf.nest.pack_sequence_as(own, [*map(results.get, range(len(gradients)))])
 
     def _pass_gradients_on(
@@ -116,13 +124,11 @@ class DistributedGradientTape:
         """For an outer tape, to which the exchange counts as an `allreduce`."""
         import tensorflow as tf
 
-        backend, average = self._backend, self._gradients.accumulation.average
+        backend = self._backend
         both = [i for i in results if own[i] is not None]
 
         def backward(*upstream: object) -> list[Tensor | None]:
-            means = [
-                backend.allreduce(backend.dense(x)[0], average, None, (1, 1)) for x in upstream
-            ]
+            means = [backend.allreduce(backend.dense(x)[0], self._reduction) for x in upstream]
             return [*means, *[None] * len(both)]
 
         if both:

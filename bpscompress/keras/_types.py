@@ -6,6 +6,8 @@ from typing import Protocol, SupportsFloat, TypeVar
 from ..algorithms.base import SumFor
 from ..compression.partition import Array
 from ..exchange.engine import Engine
+from ..frontend.collectives import Reduction
+from ..frontend.process_sets import ProcessSet
 from ._results import Results
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -108,10 +110,12 @@ class Backend(Protocol):
     ) -> None:
         """`function` gets their values, leaves those alone, and returns the new ones."""
 
-    def allreduce(
-        self, tensor: Tensor, average: bool, name: str | None, scales: tuple[float, float]
+    def allreduce(self, tensor: Tensor, how: Reduction) -> Tensor: ...
+
+    def reducescatter(self, tensor: Tensor, how: Reduction) -> Tensor: ...
+
+    def broadcast(
+        self, tensor: Tensor, among: ProcessSet, root_rank: int, name: str | None
     ) -> Tensor: ...
 
-    def broadcast(self, tensor: Tensor, root_rank: int, name: str | None) -> Tensor: ...
-
-    def allgather(self, tensor: Tensor, name: str | None) -> Tensor: ...
+    def allgather(self, tensor: Tensor, among: ProcessSet, name: str | None) -> Tensor: ...

@@ -10,6 +10,7 @@ import numpy as np
 from ..checkpoint import worker_state
 from ..compression.partition import Array
 from ..runtime.default import default_job, is_initialized
+from ..runtime.group import Group
 from ..runtime.job import Job
 from . import _compat
 from ._import import keras
@@ -32,7 +33,7 @@ class WorkerState:
         self.has_history = False  # it has been loaded, or has counted a pass
         self._waiting: dict[int, Array | None] = {}  # loaded for variables that have no name yet
         self._loaded_shapes: list[list[int]] = []
-        self._last_pass_in: tuple[Job, int] | None = None  # with that job's count of resumes
+        self._last_pass_in: tuple[Group, int] | None = None  # with its job's count of resumes
         self._job: Job | None = None  # of its last round; a model may be saved after shutdown()
 
     def save(self) -> Saved:
@@ -68,13 +69,13 @@ class WorkerState:
             self.load(Saved())
         self._loaded_shapes = []
 
-    def before_pass(self, job: Job) -> None:
+    def before_pass(self, group: Group) -> None:
         """At a job's first, those that have loaded nothing follow the first worker that has."""
-        if self._last_pass_in != (job, job.engine.resumes):
-            self._last_pass_in = job, job.engine.resumes
-            everyones = job.allgather_object(self.has_history, "optimizer/loaded()")
+        if self._last_pass_in != (group, group.engine.resumes):
+            self._last_pass_in = group, group.engine.resumes
+            everyones = group.allgather_object(self.has_history, "optimizer/loaded()")
             if any(everyones) and not all(everyones):
-                _broadcast(job, self, everyones.index(True), not self.has_history)
+                _broadcast(group, self, everyones.index(True), not self.has_history)
         self.has_history = True
 
     def hand_over(self, job: Job) -> None:
@@ -102,24 +103,24 @@ def owners_of(variables: Sequence[Variable]) -> dict[int, WorkerState]:
 
 
 def broadcast_states(
-    job: Job, owners: dict[int, WorkerState], values: Sequence[Array], root: int
+    group: Group, owners: dict[int, WorkerState], values: Sequence[Array], root: int
 ) -> None:
     """Goes with a broadcast of variables, which have these values here. A worker whose optimizer
     is at the root's step keeps its own state."""
     own = {index: (state.has_history, int(values[index])) for index, state in owners.items()}
-    everyones = job.allgather_object(own, "broadcast/steps()")
+    everyones = group.allgather_object(own, "broadcast/steps()")
     for index, step in everyones[root].items():
         if any(each.get(index, step) != step for each in everyones):
-            _broadcast(job, owners.get(index), root, own.get(index, step) != step)
+            _broadcast(group, owners.get(index), root, own.get(index, step) != step)
 
 
-def _broadcast(job: Job, state: WorkerState | None, root: int, takes: bool) -> None:
+def _broadcast(group: Group, state: WorkerState | None, root: int, takes: bool) -> None:
     own = None
-    if state and job.rank == root:
+    if state and group.rank == root:
         saved = state.save()
         light = {position: worker_state.for_others(x) for position, x in saved.states.items()}
         own = vars(replace(saved, states=light))
-    roots = job.broadcast_object(own, root, "optimizer/state()")
+    roots = group.broadcast_object(own, root, "optimizer/state()")
     if state and takes:
         state.load(Saved(**roots))
 

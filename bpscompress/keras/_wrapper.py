@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import NoReturn
 
 from .._errors import ConfigError
-from ..runtime.default import default_job
 from . import _compat, _loss_scale, _saved, _sgd
 from ._backend import backend
 from ._gradients import Gradients, Options
@@ -107,7 +106,7 @@ class _Wrapper:
     @property
     def backward_passes_per_step(self) -> int:
         """This worker's."""
-        return self._bps_options.accumulation.own_passes(default_job().engine.rank_info)
+        return self._bps_options.accumulation.own_passes(self._bps_options.rank_info)
 
     def stateless_apply(self, *_: object, **__: object) -> NoReturn:
         raise ConfigError("an exchange has state, so call apply() in place of stateless_apply()")

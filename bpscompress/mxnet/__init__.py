@@ -1,9 +1,6 @@
 """BytePS's and Horovod's interface for MXNet: `import bpscompress.mxnet as bps`."""
 
 from .._api import (
-    allgather_object,
-    barrier,
-    broadcast_object,
     cross_rank,
     cross_size,
     declare,
@@ -17,7 +14,9 @@ from .._api import (
     size,
     stats,
 )
-from .._errors import ConfigError, Error, JobError, PayloadError
+from .._errors import ConfigError, Error, JobError, MismatchError, PayloadError
+from ..frontend import horovod as _shared
+from ..frontend.horovod import *  # noqa: F403
 from ..frontend.interface import init
 from ..frontend.interface import refusing as _refusing
 from ..runtime.default import is_initialized, resume, shutdown
@@ -33,6 +32,14 @@ from ._functions import (
     byteps_push_pull,
     suspend,
 )
+from ._horovod import (
+    alltoall,
+    grouped_allgather,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_reducescatter,
+    reducescatter,
+)
 from ._optimizer import DistributedOptimizer
 from ._trainer import DistributedTrainer
 
@@ -43,21 +50,24 @@ __all__ = [
     "DistributedTrainer",
     "Error",
     "JobError",
+    "MismatchError",
     "PayloadError",
     "allgather",
-    "allgather_object",
     "allreduce",
     "allreduce_",
-    "barrier",
+    "alltoall",
     "broadcast",
     "broadcast_",
-    "broadcast_object",
     "broadcast_parameters",
     "byteps_declare_tensor",
     "byteps_push_pull",
     "cross_rank",
     "cross_size",
     "declare",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_reducescatter",
     "init",
     "is_initialized",
     "load_state",
@@ -66,6 +76,7 @@ __all__ = [
     "push_pull",
     "push_pull_async",
     "rank",
+    "reducescatter",
     "resume",
     "save_state",
     "shutdown",
@@ -73,5 +84,6 @@ __all__ = [
     "stats",
     "suspend",
 ]
+__all__ += _shared.__all__
 
 __getattr__ = _refusing(__name__)

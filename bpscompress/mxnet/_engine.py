@@ -21,7 +21,7 @@ from typing import cast
 
 import numpy as np
 
-from .._errors import ConfigError, Error, JobError
+from .._errors import ConfigError, Error, JobError, MismatchError
 from ..compression import cuda
 from ..compression.partition import Array
 from ..device.arrays import DeviceArray, gpu_of_ndarray
@@ -223,9 +223,11 @@ def _view(array: NDArray, pointer: int, metadata: TensorMetadata) -> Array | Dev
 
 
 def _raised_by_a_read(kind: type[Error], text: str) -> Error:
-    if kind is JobError and is_initialized():
-        default_job().engine.failure_raised = True
-    return kind(text.partition(": ")[2])
+    reason = text.partition(": ")[2]
+    if is_initialized():
+        (engine := default_job().engine).failure_raised |= kind is JobError
+        engine.pipeline.disputes.unread.discard(reason)
+    return kind(reason)
 
 
 def _settle_before_fork() -> None:
@@ -251,7 +253,7 @@ def forget_failures() -> None:
 
 if USES_ENGINE:
     _reserve_room_for_errors()  # now, before operations that could fail are under way
-for _kind in (Error, JobError):
+for _kind in (Error, JobError, MismatchError):
     mx.base.error_types[f"bpscompress.{_kind.__name__}"] = partial(_raised_by_a_read, _kind)
 os.register_at_fork(before=_settle_before_fork)
 atexit.register(forget_failures)

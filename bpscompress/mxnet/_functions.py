@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 
-from .. import _api
 from .._errors import ConfigError
+from ..compression.partition import Array
+from ..frontend.collectives import Reduction, start_allgather
 from ..frontend.interface import check_same_names, declare_if_set, name_for
+from ..frontend.options import Op, read_op
+from ..frontend.process_sets import ProcessSet, global_process_set, members, root_in
 from ..runtime.default import default_job
 from ..runtime.default import suspend as core_suspend
 from . import _engine, _replicas
@@ -46,11 +49,13 @@ def byteps_push_pull(
 
 def allreduce_(
     tensor: NDArray,
-    average: bool = True,
+    average: bool | None = None,
     name: str | None = None,
     priority: int = 0,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    op: Op | None = None,
 ) -> NDArray:
     """Averages or sums in place. It returns at once, and later reads wait for the result.
 
@@ -61,75 +66,94 @@ def allreduce_(
         priority: Of the calls that are ready, those with a higher one are sent first.
         prescale_factor: Multiplies the tensor before the sum.
         postscale_factor: Multiplies the result.
+        process_set: The workers that take part.
+        op: `Average`, `Sum`, `Min`, `Max` or `Product`, in place of `average`.
 
     Example:
         >>> bps.allreduce_(loss, name="loss")
     """
-    job, label = default_job(), name or "allreduce"
-    metadata = _engine.metadata_of(label, tensor)
+    metadata = _engine.metadata_of(name or "allreduce", tensor)
     scales = float(prescale_factor), float(postscale_factor)
-    if metadata[0].kind != "f" and scales != (1, 1):
-        raise ConfigError(f"{label}: {metadata[0]} cannot be scaled; cast it to a float type")
-    operation = job.engine.sum(
-        name_for(name, "allreduce"), metadata, average, None, priority, *scales
-    )
-    _engine.start(job.engine, operation, tensor, metadata)()
+    how = Reduction(members(process_set), read_op(op, average), name, scales, priority)
+    _engine.start(how.group.engine, how.operation_for(metadata), tensor, metadata)()
     return tensor
 
 
 def allreduce(
     tensor: NDArray,
-    average: bool = True,
+    average: bool | None = None,
     name: str | None = None,
     priority: int = 0,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    op: Op | None = None,
 ) -> NDArray:
     """As `allreduce_`, but returns a new array and leaves the tensor as it is."""
-    copy = _copy(name or "allreduce", tensor)
-    return allreduce_(copy, average, name, priority, prescale_factor, postscale_factor)
+    copy = copy_of(name or "allreduce", tensor)
+    return allreduce_(
+        copy, average, name, priority, prescale_factor, postscale_factor, process_set, op
+    )
 
 
 def broadcast_(
-    tensor: NDArray, root_rank: int, name: str | None = None, priority: int = 0
+    tensor: NDArray,
+    root_rank: int,
+    name: str | None = None,
+    priority: int = 0,
+    process_set: ProcessSet = global_process_set,
 ) -> NDArray:
     """Replaces the tensor with the root's, bit for bit.
 
     Args:
-        tensor, name, priority: As for `allreduce_`.
+        tensor, name, priority, process_set: As for `allreduce_`.
         root_rank: The worker whose tensor counts.
 
     Example:
         >>> bps.broadcast_(tensor, root_rank=0)
     """
-    _replicas.broadcast_arrays(
-        default_job(), {name_for(name, "broadcast"): tensor}, root_rank, priority
-    )
+    root = root_in(group := members(process_set), root_rank)
+    metadata = _engine.metadata_of(name or "broadcast", tensor)
+    operation = group.engine.broadcast(name_for(name, "broadcast", group), metadata, root, priority)
+    _engine.start(group.engine, operation, tensor, metadata)()
     return tensor
 
 
 def broadcast(
-    tensor: NDArray, root_rank: int, name: str | None = None, priority: int = 0
+    tensor: NDArray,
+    root_rank: int,
+    name: str | None = None,
+    priority: int = 0,
+    process_set: ProcessSet = global_process_set,
 ) -> NDArray:
     """As `broadcast_`, but returns a new array and leaves the tensor as it is."""
-    return broadcast_(_copy(name or "broadcast", tensor), root_rank, name, priority)
+    return broadcast_(copy_of(name or "broadcast", tensor), root_rank, name, priority, process_set)
 
 
-def allgather(tensor: NDArray, name: str | None = None, priority: int = 0) -> NDArray:
+def allgather(
+    tensor: NDArray,
+    name: str | None = None,
+    priority: int = 0,
+    process_set: ProcessSet = global_process_set,
+) -> NDArray:
     """Waits for all workers' tensors, and returns them joined along the first dimension.
 
     Args:
         tensor: Its first dimension may differ from worker to worker.
         name: Matches the workers' calls. Calls without one are matched by their order.
         priority: Has no effect.
+        process_set: The workers that take part.
 
     Example:
         >>> all_predictions = bps.allgather(predictions)
     """
-    name = name or "allgather()"
-    gathered = _api.allgather(_engine.checked(name, tensor).asnumpy(), name)
+    own = _engine.checked(name or "allgather", tensor).asnumpy()
+    return like(tensor, start_allgather(members(process_set), own, name).wait()[0])
+
+
+def like(tensor: NDArray, array: Array) -> NDArray:
     make = mx.np.array if isinstance(tensor, mx.np.ndarray) else mx.nd.array
-    result: NDArray = make(gathered, ctx=tensor.context, dtype=gathered.dtype)
+    result: NDArray = make(array, ctx=tensor.context, dtype=array.dtype)
     return result
 
 
@@ -171,6 +195,6 @@ def broadcast_parameters(
         array.wait_to_read()
 
 
-def _copy(name: str, tensor: NDArray) -> NDArray:
+def copy_of(name: str, tensor: NDArray) -> NDArray:
     with mx.autograd.pause():
         return _engine.checked(name, tensor).copy()

@@ -13,6 +13,7 @@ from ..algorithms import GradientAveraging, Scaling
 from ..checkpoint import worker_state
 from ..compression.partition import Array
 from ..frontend import reservations
+from ..runtime.group import Group
 from ..runtime.handle import Handle
 from ..runtime.job import Job
 from . import _freshness, _momentum
@@ -23,8 +24,8 @@ from ._weight_watch import WeightWatch
 _live: WeakSet["Gradients"] = WeakSet()
 
 
-def of_all_trainers(job: Job) -> list["Gradients"]:
-    return [each for each in _live if each.job is job and not each.reservation.passed_on]
+def of_all_trainers(group: Group) -> list["Gradients"]:
+    return [each for each in _live if each.group is group and not each.reservation.passed_on]
 
 
 class Gradients:
@@ -33,6 +34,7 @@ class Gradients:
     def __init__(
         self,
         job: Job,
+        group: Group,
         params: Sequence[GluonParameter],
         optimizer: Optimizer,
         settings: Mapping[str, object],
@@ -51,12 +53,13 @@ class Gradients:
         self.label, self.names, self.value_names = self.reservation.names
         for parameter, name in zip(self._parameters, self.names, strict=True):
             parameter.name = name
-        self._averaging = GradientAveraging(job, self.label)
+        self.group, self._full_names = group, [*map(group.full_name, self.names)]
+        self._averaging = GradientAveraging(group, self.label)
         self.fixed: set[int] = set()  # those whose settings can no longer change
         self._stateful: set[int] = set()  # those of them that have a codec, residual or momentum
         self.taken_momenta: dict[int, float] = {}  # applied in front of the codec
         self.from_other_weights = False  # than the root's, as another trainer has found
-        self._watch = WeightWatch(job, {})
+        self._watch = WeightWatch(group, {})
         self._declare(revise=self.reservation.inherited)
         job.registry.before_loading.add(self._declare)
         job.registry.before_saving.add(self._keep_applied)
@@ -88,7 +91,7 @@ class Gradients:
     def sum(self, what: str, *numbers: float) -> list[float]:
         """Over the workers. This waits for them."""
         array = np.array(numbers, np.float64)
-        name, metadata = f"{self.label}/{what}()", (array.dtype, array.shape)
+        name, metadata = self.group.full_name(f"{self.label}/{what}()"), (array.dtype, array.shape)
         operation = self.job.engine.sum(name, metadata, False, priority=1, announce=False)
         return list(Handle(self.job.engine, operation, array).wait().tolist())
 
@@ -124,7 +127,7 @@ class Gradients:
         chosen: dict[Index, MxParameter] = {index: parameters[index] for index in indices}
         prepare_step(self._averaging, self.optimizer, chosen, gradients.values(), average=False)
         self._watch.keep_changed_anywhere(f"{self.label}/applied")
-        scaling = Scaling(False, before / (self.job.size * predivide), after * predivide)
+        scaling = Scaling(False, before / (self.group.size * predivide), after * predivide)
         for index in reversed(indices):  # as the backward pass has them ready
             self._averaging.gradient_ready(
                 parameters[index],
@@ -137,11 +140,13 @@ class Gradients:
 
     def watch_weights(self, indices: Sequence[int]) -> None:
         stateful = (index for index in indices if index in self._stateful)
-        self._watch = WeightWatch(self.job, {self.names[i]: self.params[i] for i in stateful})
+        self._watch = WeightWatch(
+            self.group, {self._full_names[i]: self.params[i] for i in stateful}
+        )
 
     def conclude(self, indices: Sequence[int], keep: bool) -> None:
         """The trainer has applied these results, or skipped them."""
-        self._watch.forget(self.names[index] for index in indices)
+        self._watch.forget(self._full_names[index] for index in indices)
         if keep:
             self._averaging.keep(self._parameters[index] for index in indices)
 
@@ -158,11 +163,11 @@ class Gradients:
         self.job.registry.load(self._names_by_index(with_units=saved is not None), saved)
 
     def broadcast_momentum(self, root: int) -> None:
-        is_root, own = self.job.rank == root, None
+        is_root, own = self.group.rank == root, None
         if is_root:
             saved = self.save()
             own = None if saved is None else worker_state.for_others(saved), self.units
-        saved, units = self.job.broadcast_object(own, root, f"{self.label}/momentum()")
+        saved, units = self.group.broadcast_object(own, root, f"{self.label}/momentum()")
         if not is_root:
             self.load(saved)
             self._averaging.state().clear()
@@ -174,8 +179,8 @@ class Gradients:
 
     def _names_by_index(self, with_units: bool) -> Mapping[str, str]:
         """Gluon's own states go by index too."""
-        names = {str(index): name for index, name in enumerate(self.names)}
-        return names | {"": self.label} if with_units else names
+        names = {str(index): name for index, name in enumerate(self._full_names)}
+        return names | {"": self.group.full_name(self.label)} if with_units else names
 
     def _declare(self, revise: bool = True) -> None:
         """What is known so far of the parameters that have not been exchanged."""
@@ -186,7 +191,7 @@ class Gradients:
                 parameter = self._parameters[index]
                 parameter.rule = rule
                 spec = parameter.compression()
-                self.job.engine.declare(parameter.name, spec, revise=revise, size=size)
+                self.job.engine.declare(self._full_names[index], spec, revise=revise, size=size)
 
 
 def _choose_names(

@@ -13,6 +13,7 @@ from ..algorithms import GradientAveraging, Scaling
 from ..compression.parse import Params
 from ..frontend import reservations
 from ..frontend.options import general_keys, positive
+from ..frontend.process_sets import ProcessSet, global_process_set, group_for_training, with_ranks
 from ..runtime.default import default_job
 from ..runtime.job import Job
 from . import _compat, _momentum
@@ -35,6 +36,7 @@ class _Pickled(_Arguments, total=False):
 
     worker_state: bytes | None
     indices: list[Index]
+    ranks: list[int] | None  # of its process set
 
 
 class DistributedOptimizer(mx.optimizer.Optimizer):
@@ -45,6 +47,8 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
     Args:
         optimizer: The MXNet optimizer to wrap.
         gradient_predivide_factor: Divides the gradients before the sum, and multiplies after it.
+        num_groups: Has no effect.
+        process_set: The workers to average over.
         compression_params: The compression settings.
 
     Example:
@@ -58,8 +62,10 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
     def __init__(
         self,
         optimizer: Optimizer,
-        *,
         gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        process_set: ProcessSet = global_process_set,
+        *,
         compression_params: Params = None,
     ) -> None:
         if not isinstance(optimizer, mx.optimizer.Optimizer) or isinstance(optimizer, type(self)):
@@ -67,7 +73,8 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         settings, rule = general_keys(compression_params), _momentum.update_rule(optimizer)
         MxParameter("compression_params", None, settings, rule).compression()  # fails now if bad
         predivide = positive("gradient_predivide_factor", gradient_predivide_factor)
-        self.__dict__["_bps"] = _Exchange(optimizer, settings, predivide)
+        ranks = None if process_set is global_process_set else process_set.ranks
+        self.__dict__["_bps"] = _Exchange(optimizer, settings, predivide, ranks)
 
     def __getattr__(self, name: str) -> object:
         if name == "_bps":
@@ -87,6 +94,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
             predivide=exchange.predivide,
             worker_state=state,
             indices=indices,
+            ranks=exchange.ranks,
         )
 
     def __setstate__(self, state: _Pickled) -> None:
@@ -94,14 +102,16 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
             raise ConfigError(
                 f"this release cannot read a saved optimizer of format {state['version']}"
             )
-        self.__dict__["_bps"] = _Exchange(state["optimizer"], state["keys"], state["predivide"])
+        self.__dict__["_bps"] = _Exchange(
+            state["optimizer"], state["keys"], state["predivide"], state.get("ranks")
+        )
         self._bps.unpickled = state.get("worker_state"), state.get("indices", [])
 
     def __deepcopy__(self, memo: dict[int, object]) -> "DistributedOptimizer":
         """A copy is another optimizer, with names of its own and no compression state."""
         twin = memo[id(self)] = object.__new__(type(self))
         optimizer, settings = copy.deepcopy((self._bps.optimizer, self._bps.settings), memo)
-        twin.__dict__["_bps"] = _Exchange(optimizer, settings, self._bps.predivide)
+        twin.__dict__["_bps"] = _Exchange(optimizer, settings, self._bps.predivide, self._bps.ranks)
         return twin
 
     def create_state(self, index: Index, weight: NDArray) -> object:
@@ -122,7 +132,14 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
 class _Exchange:
     """The wrapper's state and work. They are apart from it, since it passes on all attributes."""
 
-    def __init__(self, optimizer: Optimizer, settings: dict[str, object], predivide: float) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        settings: dict[str, object],
+        predivide: float,
+        ranks: list[int] | None,
+    ) -> None:
+        self.ranks = ranks
         self.optimizer, self.settings, self.predivide = optimizer, settings, predivide
         # What `save` had returned, until the first exchange loads it.
         self.unpickled: tuple[bytes | None, list[Index]] | None = None
@@ -170,8 +187,9 @@ class _Exchange:
                 _momentum.update_without_momentum(optimizer, *each, spec.mu, rescales[i])
 
     def _averaging_in(self, job: Job) -> GradientAveraging:
-        if self._averaging is None or self._averaging.group is not job:
-            averaging, rule = GradientAveraging(job, ""), _momentum.update_rule(self.optimizer)
+        group = job if self.ranks is None else group_for_training(with_ranks(self.ranks))
+        if self._averaging is None or self._averaging.group is not group:
+            averaging, rule = GradientAveraging(group, ""), _momentum.update_rule(self.optimizer)
             # All are declared at once, so that one line of the log can describe them.
             for index in self.optimizer.param_dict or self.optimizer.idx2name:
                 self._parameter(index).rule = rule
@@ -185,7 +203,9 @@ class _Exchange:
         return self._averaging
 
     def _names_by_index(self, indices: Iterable[Index]) -> dict[str, str]:
-        return {str(index): self._parameter(index).name for index in indices}
+        assert self._averaging is not None
+        full_name = self._averaging.group.full_name
+        return {str(index): full_name(self._parameter(index).name) for index in indices}
 
     def _parameter(self, index: Index) -> MxParameter:
         if index not in self._parameters:

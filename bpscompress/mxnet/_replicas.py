@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..runtime.job import Job
+from ..runtime.group import Group
 from . import _compat, _engine
 from ._import import mx
 from ._momentum import Updater
@@ -16,17 +16,19 @@ Leaf = TypeVar("Leaf")
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def broadcast_arrays(job: Job, arrays: Mapping[str, NDArray], root: int, priority: int = 0) -> None:
+def broadcast_arrays(group: Group, arrays: Mapping[str, NDArray], root: int) -> None:
     work = []
     for name, array in arrays.items():
         metadata = _engine.metadata_of(name, array)
-        work.append((job.engine.broadcast(name, metadata, root, priority), array, metadata))
-    for finish in [_engine.start(job.engine, *each) for each in work]:
+        work.append(
+            (group.engine.broadcast(group.full_name(name), metadata, root), array, metadata)
+        )
+    for finish in [_engine.start(group.engine, *each) for each in work]:
         finish()
 
 
-def broadcast_values(job: Job, params: Mapping[str, GluonParameter], root: int) -> None:
-    broadcast_arrays(job, {name: param.list_data()[0] for name, param in params.items()}, root)
+def broadcast_values(group: Group, params: Mapping[str, GluonParameter], root: int) -> None:
+    broadcast_arrays(group, {name: param.list_data()[0] for name, param in params.items()}, root)
     for param in params.values():
         copy_first(param.list_data())
 
@@ -62,29 +64,29 @@ def catch_up(
     return {name: params[name] for name in known_shapes(params)}
 
 
-def broadcast_on_init(job: Job, name: str, param: GluonParameter, root: int) -> None:
+def broadcast_on_init(group: Group, name: str, param: GluonParameter, root: int) -> None:
     def broadcast() -> None:
-        if job.rank != root:
-            broadcast_values(job, {name: param}, root)
+        if group.rank != root:
+            broadcast_values(group, {name: param}, root)
             return
         # The root sends a copy, so that its forward pass waits for nobody.
         with mx.autograd.pause():
             copy = param.list_data()[0].copy()
-        broadcast_arrays(job, {name: copy}, root)
+        broadcast_arrays(group, {name: copy}, root)
 
     _compat.AfterInit(param, broadcast)
 
 
-def broadcast_optimizer(job: Job, name: str, updaters: Sequence[Updater], root: int) -> None:
+def broadcast_optimizer(group: Group, name: str, updaters: Sequence[Updater], root: int) -> None:
     """Its states, its counts of updates and its plain numbers, such as the learning rate."""
     optimizer, own = updaters[0].optimizer, None
-    if job.rank == root:
+    if group.rank == root:
         numbers = {
             key: value for key, value in vars(optimizer).items() if type(value) in (int, float)
         }
         states = _mapped(updaters[0].states, mx.nd.NDArray, mx.nd.NDArray.asnumpy)
         own = numbers, _compat.update_counts(optimizer), states
-    numbers, counts, states = job.broadcast_object(own, root, name)
+    numbers, counts, states = group.broadcast_object(own, root, name)
     optimizer.__dict__.update(numbers)
     _compat.set_update_counts(optimizer, counts)
     for updater in updaters:

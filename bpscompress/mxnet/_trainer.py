@@ -9,8 +9,8 @@ import numpy as np
 
 from .._errors import ConfigError
 from ..algorithms import Recipe
-from ..compression.parse import Params
-from ..frontend.options import general_keys, positive
+from ..frontend.options import HalfCast, NoCast, general_keys, positive
+from ..frontend.process_sets import ProcessSet, global_process_set, group_for_training
 from ..runtime.default import default_job
 from . import _compat, _first_step, _freshness, _momentum, _replicas, _states
 from ._compression import Compression
@@ -37,6 +37,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         gradient_predivide_factor: Divides the gradients before the sum, and multiplies after it.
         prefix: Begins the names of this trainer's tensors.
         num_groups: Has no effect, since small gradients share messages anyway.
+        process_set: The workers to average over. `root_rank` then counts among them.
         every: Takes local steps, and exchanges the changes in the weights once in so many steps, or
             as "auto" decides. The trainer then has `agreed()` and `finish()`.
         local_options: The further settings of `bpscompress.torch.LocalSteps`, as a dict.
@@ -67,18 +68,24 @@ class DistributedTrainer(mx.gluon.Trainer):
         params: Mapping[str, GluonParameter] | Iterable[GluonParameter],
         optimizer: Optimizer | str,
         optimizer_params: Mapping[str, object] | None = None,
-        root_rank: int = 0,
-        compression_params: Params = None,
+        root_rank: Any = 0,
+        compression_params: Any = None,
         *,
         compression: object = Compression.none,
         gradient_predivide_factor: float = 1.0,
         prefix: str | None = None,
         num_groups: int = 0,
+        process_set: ProcessSet = global_process_set,
         every: int | str | None = None,
         local_options: Mapping[str, float] | None = None,
     ) -> None:
         self._job = job = default_job()
-        self.root_rank = job.engine.checked_root("DistributedTrainer", root_rank)
+        match (root_rank, compression_params):  # Horovod has other arguments in these places
+            case NoCast() | HalfCast(), int() | float() | None as factor:
+                compression, root_rank, compression_params = root_rank, 0, None
+                gradient_predivide_factor = factor or gradient_predivide_factor
+        self._group = group = group_for_training(process_set)
+        self.root_rank = job.engine.checked_root(group.full_name("DistributedTrainer"), root_rank)
         settings = general_keys(compression_params, compression)
         predivide = positive("gradient_predivide_factor", gradient_predivide_factor)
         if isinstance(optimizer, DistributedOptimizer):
@@ -93,7 +100,9 @@ class DistributedTrainer(mx.gluon.Trainer):
         super().__init__(ordered, optimizer, dict(optimizer_params or {}), kvstore=None)
         _compat.do_without_kvstore(self, ordered)
 
-        self._gradients = Gradients(job, ordered, self.optimizer, settings, predivide, prefix)
+        self._gradients = Gradients(
+            job, group, ordered, self.optimizer, settings, predivide, prefix
+        )
         self._device_updaters = [
             _momentum.Updater(self.optimizer, self._gradients.taken_momenta)
             for _ in ordered[0].list_ctx()
@@ -156,7 +165,7 @@ class DistributedTrainer(mx.gluon.Trainer):
             has_newer = any(map(_freshness.is_fresh, self._gradients.params))
             batches, newer = self._gradients.sum("update", batch * self._share, has_newer)
             if not newer:
-                self._update_exchanged(exchanged, batches / self._job.size, ignore_stale_grad)
+                self._update_exchanged(exchanged, batches / self._group.size, ignore_stale_grad)
                 return
         self._exchange_and_update(batch, ignore_stale_grad)
 
@@ -168,7 +177,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         mean_batch, halves = batch, any(np.dtype(p.dtype) == np.float16 for p in gradients.params)
         is_first = "first_batch" not in gradients.units
         if halves or is_first:
-            mean_batch = gradients.sum("batch_size", batch)[0] / self._job.size
+            mean_batch = gradients.sum("batch_size", batch)[0] / self._group.size
         # A mean gradient may be too small for float16, and a momentum too large. So there the
         # result keeps the range that backward gave it, and the optimizer does the dividing.
         magnify = mean_batch * (1 - gradients.largest_mu()) if halves else 1.0

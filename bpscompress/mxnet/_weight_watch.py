@@ -4,16 +4,16 @@ weights can tell which it did, and so whether their tentative rounds are to be k
 from collections.abc import Iterable, Mapping
 
 from ..algorithms.base import anywhere
-from ..runtime.job import Job
+from ..runtime.group import Group
 from ._import import mx
 from ._types import GluonParameter, NDArray
 
 
 class WeightWatch:
-    def __init__(self, job: Job, params: Mapping[str, GluonParameter]) -> None:
+    def __init__(self, group: Group, params: Mapping[str, GluonParameter]) -> None:
         """`params` go by the names of their gradients."""
-        self._job, self._params = job, params
-        self._resumes = job.engine.resumes  # no round outlasts its job
+        self._group, self._params = group, params
+        self._resumes = group.engine.resumes  # no round outlasts its job
         with mx.autograd.pause():
             self._copies = {name: _weight(param).copy() for name, param in params.items()}
 
@@ -23,15 +23,15 @@ class WeightWatch:
 
     def keep_changed_here(self) -> None:
         """As far as this worker can tell alone."""
-        if self._resumes == self._job.engine.resumes:
-            self._job.engine.keep([*filter(self._has_changed, self._copies)])
+        if self._resumes == self._group.engine.resumes:
+            self._group.engine.keep([*filter(self._has_changed, self._copies)])
 
     def keep_changed_anywhere(self, label: str) -> None:
         """All workers decide alike, since a round is taken back on all or on none."""
-        if self._copies and self._resumes == self._job.engine.resumes:
-            (changed,) = anywhere(self._job, label, map(self._has_changed, self._copies))
+        if self._copies and self._resumes == self._group.engine.resumes:
+            (changed,) = anywhere(self._group, label, map(self._has_changed, self._copies))
             pairs = zip(self._copies, changed, strict=True)
-            self._job.engine.keep(name for name, has_changed in pairs if has_changed)
+            self._group.engine.keep(name for name, has_changed in pairs if has_changed)
         self._copies = {}
 
     def _has_changed(self, name: str) -> bool:

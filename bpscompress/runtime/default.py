@@ -1,10 +1,12 @@
 """The default job, which the module-level functions and the front ends use."""
 
+from collections.abc import Callable, Sequence
 from threading import RLock
 
 from .._errors import ConfigError
 from ..settings import RankInfo, read_settings, torch_group
 from .job import Job, check_backend
+from .splitting import variables_for_part
 
 _lock = RLock()
 _job: Job | None = None
@@ -20,7 +22,8 @@ def default_job() -> Job:
     if _job is None or not (_job.is_active or _job.engine.suspended):
         raise ConfigError("there is no job; call init() first")
     engine = _job.engine
-    if engine.size == 1 and not engine.resumes and (group := torch_group()) and group[1] > 1:
+    is_alone = engine.size == 1 and not (engine.resumes or _job.is_apart)
+    if is_alone and (group := torch_group()) and group[1] > 1:
         raise ConfigError(
             f"the script's process group has {group[1]} ranks, but each called init() before it "
             "was made, and so would train alone. Call init() after init_process_group()"
@@ -62,6 +65,27 @@ def init(backend: str | None = None) -> None:
         if not is_initialized():
             shutdown()  # one that was suspended is given up
             _job = Job(backend)
+
+
+def init_part(backend: str | None, ranks_in: Callable[[Job], Sequence[int]]) -> None:
+    """As `init`, for a job of just the ranks that the function finds in the whole one."""
+    global _job
+    with _lock:
+        was_in_job = is_initialized()
+        init(backend)
+        assert _job is not None
+        if _job.is_apart or list(ranks := ranks_in(_job)) in ([], list(_job.ranks)):
+            return
+        if was_in_job:
+            raise ConfigError(
+                f"init(comm): worker {_job.rank} of {_job.size} is in a job already; call "
+                "shutdown() before you ask for a part of it"
+            )
+        try:
+            variables = variables_for_part(_job, read_settings("worker", backend=backend), ranks)
+        finally:
+            shutdown()
+        _job = Job(environ=variables)
 
 
 def shutdown() -> None:

@@ -83,6 +83,11 @@ class Job(Group):
         return not self._has_left
 
     @property
+    def is_apart(self) -> bool:
+        """Whether it was described by `environ`, and not by the process's own variables."""
+        return self._environ is not None
+
+    @property
     def local_rank(self) -> int:
         """This worker's number on its machine."""
         return self.engine.rank_info.local_rank
@@ -235,6 +240,8 @@ class Job(Group):
         if formations and engine.pipeline.is_interrupted:
             failure = None if formations.has_had_block or formations.awaits_state else failure
         self._connection.close(failed=failure is not None)
+        if failure is None and engine.pipeline.disputes.unread and not engine.failure_raised:
+            failure = min(engine.pipeline.disputes.unread)  # of a call that nobody has waited for
         if (
             failure is None
             or self._connection.is_at_fault

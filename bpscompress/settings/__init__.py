@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from .. import _limits
 from .._errors import ConfigError
 from .launchers import APART as APART
+from .launchers import HOROVOD
 from .launchers import torch_group as torch_group
 from .secret import own_secret
 from .start import ROLES, Launch, read_start
@@ -47,6 +48,11 @@ JOB_VARIABLES = (
 
 # These would describe another job.
 _PLACE_VARIABLES = ("DMLC_PS_ROOT_PORT", "BYTEPS_LOCAL_RANK", "BYTEPS_LOCAL_SIZE", WHOLE_JOB)
+
+_OF_WHOLE_JOB = (
+    *("DMLC_NUM_", "DMLC_PS_", "DMLC_ROLE", "BYTEPS_LOCAL_", "_BPSCOMPRESS_"),
+    *("TORCHELASTIC_", "MASTER_ADDR", "WORLD_SIZE"),
+)
 
 _LOG_LEVELS = {
     "trace": logging.DEBUG,
@@ -123,6 +129,22 @@ def served(environ: Mapping[str, str], address: str) -> dict[str, str]:
     """The variables for a process of the job that `bpscompress serve` runs at that address."""
     own = {name: value for name, value in environ.items() if name not in _PLACE_VARIABLES}
     return own | {SERVED: "1", "DMLC_PS_ROOT_URI": address}
+
+
+def for_part_of_job(
+    environ: Mapping[str, str],
+    rank: int,
+    size: int,
+    local_rank: int,
+    local_size: int,
+    address: str,
+    token: str,
+) -> dict[str, str]:
+    """The variables for a worker of a job that some workers of this process's job make up."""
+    own = {name: value for name, value in environ.items() if not name.startswith(_OF_WHOLE_JOB)}
+    names = HOROVOD.rank, HOROVOD.size, HOROVOD.local_rank, HOROVOD.local_size, HOROVOD.job[0]
+    place = zip(names, map(str, (rank, size, local_rank, local_size, token)), strict=True)
+    return own | dict(place) | {"DMLC_PS_ROOT_URI": address}
 
 
 def read_local_size(environ: Mapping[str, str] | None = None) -> int:

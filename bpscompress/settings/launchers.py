@@ -49,7 +49,7 @@ _SLURM = Launcher(
 _CRAY = Launcher(
     "mpiexec", "PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE", ("PALS_APID",)
 )
-_HOROVOD = Launcher(
+HOROVOD = Launcher(
     "horovodrun",
     "HOROVOD_RANK",
     "HOROVOD_SIZE",
@@ -63,7 +63,7 @@ def find_launcher(variables: Variables) -> Launcher | None:
     """The innermost: the others may run inside srun, which may set the PMI variables too."""
     if variables.text(TORCHRUN):
         return None
-    for launcher in (_HOROVOD, OPEN_MPI):
+    for launcher in (HOROVOD, OPEN_MPI):
         if variables.text(launcher.rank):
             return launcher
     if variables.text(_MPICH.rank) and variables.text(_MPICH.local_rank):
@@ -108,7 +108,7 @@ def refuse_to_leave_out_peers(variables: Variables, size: int, why: str) -> None
     if launcher:
         counts[launcher.name] = read_size(variables, launcher)
     elif not variables.text(TORCHRUN) and not _in_sruns_shell(variables):
-        for name in (_HOROVOD.size, OPEN_MPI.size, *_SIZES):
+        for name in (HOROVOD.size, OPEN_MPI.size, *_SIZES):
             counts[name] = variables.integer(name, 1, 0)
     for source, count in counts.items():
         if count > size:

@@ -48,6 +48,7 @@ class RankInfo:
     local_size: int = 1  # 0 until joining, where only the hosts' names can tell
     machine: int = 0
     machines: int = 1
+    is_even: bool = True  # all machines have the same number of workers
 
 
 @dataclass(frozen=True)

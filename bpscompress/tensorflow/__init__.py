@@ -1,20 +1,16 @@
 """BytePS's and Horovod's interface for TensorFlow 2: `import bpscompress.tensorflow as bps`."""
 
+from ..frontend import horovod as _shared
+from ..frontend.horovod import *  # noqa: F403
 from ..frontend.interface import refusing as _refusing
 from ..keras import (
-    Adasum,
-    Average,
     Compression,
     ConfigError,
     DistributedGradientTape,
-    DistributedOptimizer,
     Error,
     JobError,
+    MismatchError,
     PayloadError,
-    Sum,
-    allgather_object,
-    barrier,
-    broadcast_object,
     callbacks,
     compression,
     cross_rank,
@@ -35,45 +31,76 @@ from ..keras import (
     suspend,
 )
 from . import keras as keras
-from ._functions import allgather, allreduce, broadcast, broadcast_variables, push_pull
+from ._functions import (
+    DistributedOptimizer,
+    allgather,
+    allreduce,
+    broadcast,
+    broadcast_variables,
+    push_pull,
+)
+from ._horovod import (
+    alltoall,
+    broadcast_,
+    broadcast_object_fn,
+    grouped_allgather,
+    grouped_allreduce,
+    grouped_reducescatter,
+    join,
+    local_rank_op,
+    local_size_op,
+    process_set_included_op,
+    rank_op,
+    reducescatter,
+    size_op,
+)
 
 __all__ = [
-    "Adasum",
-    "Average",
     "Compression",
     "ConfigError",
     "DistributedGradientTape",
     "DistributedOptimizer",
     "Error",
     "JobError",
+    "MismatchError",
     "PayloadError",
-    "Sum",
     "allgather",
-    "allgather_object",
     "allreduce",
-    "barrier",
+    "alltoall",
     "broadcast",
-    "broadcast_object",
+    "broadcast_",
+    "broadcast_object_fn",
     "broadcast_variables",
     "callbacks",
     "compression",
     "cross_rank",
     "cross_size",
     "declare",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
     "init",
     "is_initialized",
+    "join",
     "load_model",
     "load_state",
     "local_rank",
+    "local_rank_op",
     "local_size",
+    "local_size_op",
+    "process_set_included_op",
     "push_pull",
     "rank",
+    "rank_op",
+    "reducescatter",
     "resume",
     "save_state",
     "shutdown",
     "size",
+    "size_op",
     "stats",
     "suspend",
 ]
+__all__ += _shared.__all__
 
 __getattr__ = _refusing(__name__)

@@ -9,13 +9,15 @@ from .._api import (
     rank,
     size,
 )
-from .._errors import ConfigError, Error, JobError, PayloadError
+from .._errors import ConfigError, Error, JobError, MismatchError, PayloadError
+from ..frontend import horovod as _shared
+from ..frontend.horovod import *  # noqa: F403
 from ..frontend.interface import declare_if_set as declare
 from ..frontend.interface import init
 from ..frontend.interface import refusing as _refusing
-from ..frontend.options import Op as _Op
 from ..runtime.default import is_initialized, resume, shutdown, suspend
 from . import elastic, parallel
+from ._batch_norm import SyncBatchNorm
 from ._compression import Compression
 from ._ddp import HookState, compression_hook
 from ._functions import (
@@ -26,15 +28,31 @@ from ._functions import (
     allreduce_async_,
     broadcast,
     broadcast_,
-    grouped_allreduce,
-    poll,
     push_pull,
     push_pull_async,
     push_pull_async_inplace,
     push_pull_inplace,
-    synchronize,
 )
 from ._functions import push_pull_async_inplace as byteps_push_pull
+from ._handles import poll, synchronize
+from ._horovod import (
+    allgather_async,
+    alltoall,
+    alltoall_async,
+    broadcast_async,
+    broadcast_async_,
+    grouped_allgather,
+    grouped_allgather_async,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+    sparse_allreduce_async,
+)
 from ._import import torch as _torch
 from ._import import uncompiled as _uncompiled
 from ._local_steps import LocalSteps
@@ -43,8 +61,6 @@ from ._packing import JobState
 from ._replicas import broadcast_optimizer_state, broadcast_parameters
 
 __all__ = [
-    "Adasum",
-    "Average",
     "Compression",
     "ConfigError",
     "DistributedOptimizer",
@@ -53,18 +69,21 @@ __all__ = [
     "JobError",
     "JobState",
     "LocalSteps",
+    "MismatchError",
     "PayloadError",
-    "Sum",
+    "SyncBatchNorm",
     "allgather",
-    "allgather_object",
+    "allgather_async",
     "allreduce",
     "allreduce_",
     "allreduce_async",
     "allreduce_async_",
-    "barrier",
+    "alltoall",
+    "alltoall_async",
     "broadcast",
     "broadcast_",
-    "broadcast_object",
+    "broadcast_async",
+    "broadcast_async_",
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "byteps_push_pull",
@@ -73,13 +92,20 @@ __all__ = [
     "cross_size",
     "declare",
     "elastic",
+    "grouped_allgather",
+    "grouped_allgather_async",
     "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
     "init",
     "is_initialized",
+    "join",
     "load_state",
     "local_rank",
     "local_size",
-    "nccl_built",
     "parallel",
     "poll",
     "push_pull",
@@ -87,26 +113,29 @@ __all__ = [
     "push_pull_async_inplace",
     "push_pull_inplace",
     "rank",
+    "reducescatter",
+    "reducescatter_async",
     "resume",
     "save_state",
     "shutdown",
     "size",
+    "sparse_allreduce_async",
     "stats",
     "suspend",
     "synchronize",
 ]
+__all__ += _shared.__all__
 
-Average, Sum, Adasum = _Op
-
-allgather_object = _uncompiled(_api.allgather_object)
-barrier = _uncompiled(_api.barrier)
-broadcast_object = _uncompiled(_api.broadcast_object)
+allgather_object = _uncompiled(_shared.allgather_object)
+barrier = _uncompiled(_shared.barrier)
+broadcast_object = _uncompiled(_shared.broadcast_object)
+join = _uncompiled(_shared.join)
 load_state = _uncompiled(_api.load_state)
 save_state = _uncompiled(_api.save_state)
 stats = _uncompiled(_api.stats)
 
 
-def nccl_built() -> bool:
+def nccl_built() -> bool:  # type: ignore[no-redef]
     """Whether this PyTorch has NCCL, for Horovod's scripts.
 
     Example:

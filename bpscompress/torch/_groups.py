@@ -8,6 +8,7 @@ from .._errors import ConfigError
 from .._log import listed
 from ..algorithms.replicas import check_same
 from ..exchange.members import prefix_for
+from ..frontend.process_sets import ProcessSet, group_for_training
 from ..runtime.group import Group
 from ..runtime.job import Job
 from ._import import Tensor, dist
@@ -16,7 +17,7 @@ from ._sharding import is_sharded, local
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-AnyGroup: TypeAlias = "dist.ProcessGroup | DeviceMesh | Group | None"
+AnyGroup: TypeAlias = "dist.ProcessGroup | DeviceMesh | Group | ProcessSet | None"
 
 _RECIPE = (
     'Make a mesh of two dimensions, call fully_shard(..., mesh=mesh["shard"]), and pass '
@@ -27,7 +28,7 @@ _groups: WeakKeyDictionary[Job, dict[tuple[int, str], Group]] = WeakKeyDictionar
 
 def group_of(job: Job, given: AnyGroup) -> Group:
     """The same ranks always give the same object. It involves no other worker."""
-    ranks = _ranks_of(job, given)
+    ranks = _ranks_of(job, group_for_training(given) if isinstance(given, ProcessSet) else given)
     if job.rank not in ranks:
         raise ConfigError(f"worker {job.rank} is not in the group that it has passed as group=")
     if len(ranks) == job.size:

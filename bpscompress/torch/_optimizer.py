@@ -12,6 +12,7 @@ from .._log import listed
 from ..compression.parse import Params
 from ..frontend.accumulation import read_accumulation
 from ..frontend.options import HalfCast, NoCast, Op, general_keys
+from ..frontend.process_sets import ProcessSet, global_process_set, group_for_training
 from . import _compat, _optimizer_in_ddp, _sgd, _state_dicts, _step_hooks
 from ._compression import Compression
 from ._functions import allreduce
@@ -33,6 +34,7 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: object = None,
     sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
     *,
     compression_params: Params = None,
     grad_scaler: GradScaler | None = None,
@@ -57,6 +59,7 @@ def DistributedOptimizer(
         num_groups: Has no effect, because small gradients are always sent together.
         groups: Has no effect either.
         sparse_as_dense: Turns off the warning that sparse gradients are sent as dense ones.
+        process_set: Horovod's way to give `group`. A worker that is no member trains by itself.
         compression_params: The settings, such as "int4". A parameter group's `compression_params`
             override them key by key, and a parameter's `byteps_*` attributes override both.
         grad_scaler: The `GradScaler`, if the loss does not go through its `scale()`.
@@ -74,6 +77,10 @@ def DistributedOptimizer(
         ... )
     """
     check_optimizer(optimizer)
+    if process_set is not global_process_set:
+        if group is not None:
+            raise ConfigError("pass either process_set or group, not both")
+        group = group_for_training(process_set)
     keys = general_keys(compression_params, compression)
     accumulation = read_accumulation(
         op,

@@ -9,8 +9,10 @@ from .._errors import ConfigError
 from .._log import listed
 from ..frontend.interface import check_same_names
 from ..runtime.default import default_job
-from ._functions import start_broadcast
+from ..runtime.group import Group
+from . import _starts
 from ._groups import AnyGroup, check_shards, group_of
+from ._handles import all_of
 from ._import import Optimizer, Tensor, torch, uncompiled
 from ._packing import KEY, for_others
 from ._parameters import check_optimizer, check_shape, params_of
@@ -22,13 +24,18 @@ _Description = tuple[str, str, tuple[tuple[int, ...], tuple[int, ...]]]
 
 @uncompiled
 def broadcast_parameters(
-    params: Mapping[str, object] | Iterable[object], root_rank: int = 0, *, group: AnyGroup = None
+    params: Mapping[str, object] | Iterable[object],
+    root_rank: int = 0,
+    prefix: str | None = None,
+    *,
+    group: AnyGroup = None,
 ) -> None:
     """Gives every worker the root's values, in place.
 
     Args:
         params: A state dict, or pairs of a name and a tensor.
         root_rank: The worker whose values count. It counts within the group.
+        prefix: BytePS's argument, which has no effect.
         group: The workers that take part, as for `DistributedOptimizer`.
 
     Example:
@@ -63,16 +70,20 @@ def broadcast_parameters(
         return
     check_same_names(members, members.allgather_object(set(named), "broadcast/names()"))
     check_shards(members, named.items())
-    _broadcast_all({members.full_name(name): tensor for name, tensor in named.items()}, root)
+    _broadcast_all(members, named, root)
 
 
 @uncompiled
-def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int = 0) -> None:
+def broadcast_optimizer_state(
+    optimizer: Optimizer, root_rank: int = 0, model: object = None, prefix: str | None = None
+) -> None:
     """Gives every worker the root's state and settings, whatever state it has itself.
 
     Args:
         optimizer: A plain or a wrapped optimizer. Each worker's residuals stay its own.
         root_rank: The worker whose state counts.
+        model: Horovod's argument, which has no effect.
+        prefix: BytePS's, which has none either.
 
     Example:
         >>> if bps.rank() == 0:
@@ -103,7 +114,7 @@ def broadcast_optimizer_state(optimizer: Optimizer, root_rank: int = 0) -> None:
     own = _mapped(_state_for_others(optimizer), torch.is_tensor, describe) if is_root else None
     outline = job.broadcast_object(own, root, "broadcast/optimizer()")
     state = None if is_root else _mapped(outline, _is_description, allocate)
-    _broadcast_all({f"broadcast/optimizer({i})": each for i, each in enumerate(tensors)}, root)
+    _broadcast_all(job, {f"broadcast/optimizer({i})": each for i, each in enumerate(tensors)}, root)
     if state is not None:
         if packed := optimizer.param_groups[0].get(KEY):  # it has loaded its own
             state["param_groups"][0][KEY] = packed
@@ -117,9 +128,8 @@ def _state_for_others(optimizer: Optimizer) -> object:
     return state
 
 
-def _broadcast_all(tensors: Mapping[str, Tensor], root: int) -> None:
-    for handle in [start_broadcast(tensor, root, name) for name, tensor in tensors.items()]:
-        handle.wait()
+def _broadcast_all(group: Group, tensors: Mapping[str, Tensor], root: int) -> None:
+    all_of([_starts.broadcast(x, group, root, name, True) for name, x in tensors.items()]).wait()
 
 
 def _is_description(value: object) -> bool:

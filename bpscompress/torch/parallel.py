@@ -4,6 +4,7 @@ from typing import Any
 
 from ..compression.parse import Params
 from ..frontend.interface import init
+from ..frontend.options import general_keys
 from . import _process_group
 from ._ddp import HookState, compression_hook
 from ._import import DDP, GradScaler, Optimizer, torch
@@ -15,7 +16,9 @@ class DistributedDataParallel(DDP):
     """PyTorch's, with `compression_hook`, under any launcher. It joins the job if need be.
 
     Args:
-        module: The model. All further arguments but the next three go to PyTorch's class.
+        module: The model. All further arguments but the next four go to PyTorch's class. BytePS's
+            order of `device_ids`, `broadcast_buffers` and `compression` is understood too.
+        compression: BytePS's argument, where `Compression.fp16` means `values="float16"`.
         compression_params: The settings, such as "int4" or "topk k=1%".
         optimizer: The plain optimizer, as for `HookState`.
         grad_scaler: The `GradScaler`, as for `HookState`.
@@ -28,15 +31,21 @@ class DistributedDataParallel(DDP):
         self,
         module: torch.nn.Module,
         *arguments: Any,
+        compression: object = None,
         compression_params: Params = None,
         optimizer: Optimizer | None = None,
         grad_scaler: GradScaler | None = None,
         **options: Any,
     ) -> None:
+        match arguments:
+            case (device_ids, bool(broadcasts), *cast) if len(cast) < 2:
+                arguments, options["broadcast_buffers"] = (device_ids,), broadcasts
+                compression = cast[0] if cast else compression
+        keys = general_keys(compression_params, compression)
         if not torch.distributed.is_initialized():
             init()
         if not torch.distributed.is_initialized():
             _process_group.make_the_default()
         super().__init__(module, *arguments, **options)
-        state = HookState(self, compression_params, optimizer, grad_scaler)
+        state = HookState(self, keys, optimizer, grad_scaler)
         self.register_comm_hook(state, compression_hook)

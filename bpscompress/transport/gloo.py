@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from socket import gethostname
 from threading import Thread
@@ -108,18 +109,18 @@ class Gloo:
                 world_size=self.size,
             )
         salt = secrets.token_hex(32) if settings.secret else None
-        own = [gethostname(), os.getpid(), __version__, salt]
+        own = [gethostname(), os.getpid(), __version__, settings.rank_info.local_size, salt]
         self._store.set(f"member/{self.rank}", json.dumps(own))
         members = [json.loads(self._store.get(f"member/{rank}")) for rank in range(self.size)]
         members[self.rank] = own  # whatever the store says, this rank's keys are new
         self.labels = [f"worker {r} ({m[0]}, pid {m[1]})" for r, m in enumerate(members)]
-        for label, (_, _, release, _) in zip(self.labels, members, strict=True):
+        for label, (_, _, release, *_) in zip(self.labels, members, strict=True):
             if release != members[0][2]:
                 raise JobError(f"{label} has bpscompress {release}, and worker 0 {members[0][2]}")
         hosts = [member[0] for member in members]
-        self.rank_info = (
-            settings.rank_info if settings.rank_info.local_size else _by_host(self.rank, hosts)
-        )
+        place = settings.rank_info if settings.rank_info.local_size else _by_host(self.rank, hosts)
+        local_sizes = {member[3] or hosts.count(member[0]) for member in members}
+        self.rank_info = replace(place, is_even=len(local_sizes) == 1)
 
         arguments = self.rank, self.size, timeout
         self._sizes, self._up, self._down = (

@@ -5,6 +5,7 @@ joining --all have joined--> running --all workers have left--> finished
 """
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from .._log import counted, listed
@@ -272,6 +273,7 @@ class Membership:
         start |= {"least": self.least} | (more or {})
         for_servers = start | {"workers": [each.label for each in workers]}
         for_workers = start | {"size": len(workers), "machines": len({*machines})}
+        for_workers["is_even"] = len({*Counter(machines).values()}) == 1
         for_workers["servers"] = [[each.label, each.request.endpoint] for each in servers]
         outbox = [(each.peer, for_servers | {"label": each.label}) for each in servers]
         for rank, each in enumerate(workers):

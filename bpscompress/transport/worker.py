@@ -139,10 +139,11 @@ class ZmqWorkerLink:
 
     def _place_in(self, start: Control, cluster: Cluster) -> RankInfo:
         if cluster.is_served or self.is_elastic:
-            given = {key: start[key] for key in ("rank", "size", "machine", "machines")}
+            given = {key: start[key] for key in ("rank", "size", "machine", "machines", "is_even")}
             return replace(self.rank_info, **given)
         if cluster.workers:
-            return replace(self.rank_info, machine=start["machine"], machines=len(self.servers))
+            given = {key: start[key] for key in ("machine", "is_even")}
+            return replace(self.rank_info, machines=len(self.servers), **given)
         return self.rank_info
 
     def _create_lr_file(self) -> None:

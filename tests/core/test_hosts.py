@@ -245,7 +245,7 @@ def test_a_neighbour_that_makes_another_call_is_named(jobs, odd, fault, message)
         try:
             bps.push_pull(np.ones(100), "w")  # a slow worker hears of the fault here already
             calls[fault]() if bps.rank() == odd else bps.push_pull(np.ones(100), "w")
-        except bps.JobError as error:
+        except (bps.JobError, bps.MismatchError) as error:
             return str(error)
 
     for rank, said in enumerate(run_forked(jobs, work, 4, hosts=2, BPSCOMPRESS_TIMEOUT=20)):

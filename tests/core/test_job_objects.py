@@ -49,6 +49,7 @@ def test_a_worker_may_be_in_two_jobs_and_one_may_fail_alone(jobs):
             environ=by_hand | {"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_LOCAL_RANK": 1 - bps.rank()}
         )
         ranks = other.allgather_object(bps.rank())
+        other.declare("w", compressor="onebit", ef="vanilla")
         with pytest.raises(bps.JobError, match="disagree"):
             other.push_pull(np.ones(1 + other.rank), "w")
         return ranks, bps.allgather_object(bps.rank())

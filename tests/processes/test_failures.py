@@ -46,49 +46,20 @@ def test_a_failure_that_nobody_waits_for_still_sets_the_exit_status(cluster):
 
 
 @pytest.mark.parametrize(
-    ("call", "phrases"),
+    ("differs", "phrases"),
     [
-        (lambda r: bps.push_pull(np.ones(5 + r * 2_000_000), "w"), ["shape", "(5,)", "(2000005,)"]),
-        slow(
-            "faults",
-            lambda r: bps.push_pull(np.ones((2, 3) if r else (3, 2)), "w"),
-            ["(2, 3)", "(3, 2)"],
-        ),
-        slow(
-            "faults",
-            lambda r: bps.push_pull(np.ones(5, "f4" if r else "i4"), "w"),
-            ["float32", "int32"],
-        ),
-        slow(
-            "faults",
-            lambda r: bps.push_pull(np.ones(5), "w", average=r),
-            ["average", "True", "False"],
-        ),
-        (
-            lambda r: [
-                bps.declare("w", compressor="topk", k=1 + r),
-                bps.push_pull(np.ones(5), "w"),
-            ],
-            ["compression", "topk k=1", "topk k=2"],
-        ),
-        slow(
-            "faults",
-            lambda r: [bps.push_pull(np.ones(n), "w") for n in (5, 5 + r)],
-            ["round 1", "(6,)"],
-        ),
-        slow("faults", lambda r: bps.broadcast(np.ones(5), "w", root_rank=r), ["root_rank"]),
-        slow(
-            "faults",
-            lambda r: (bps.broadcast if r else bps.push_pull)(np.ones(5), "w"),
-            ["broadcast", "push_pull"],
-        ),
-        slow("faults", lambda r: bps.allgather(np.ones((1, 2 + r)), "w"), ["(-1, 2)", "(-1, 3)"]),
+        ("k", ["compression", "topk k=1", "topk k=2"]),
+        slow("faults", "size", ["shape", "(5,)", "(2000005,)"]),
     ],
 )
-def test_workers_that_disagree_all_get_both_sides_now_and_later(cluster, call, phrases):
+def test_workers_that_disagree_on_a_compressed_call_all_get_both_sides_now_and_later(
+    cluster, differs, phrases
+):
     def work():
+        more = {differs: bps.rank()}
+        bps.declare("w", compressor="topk", k=1 + more.get("k", 0))
         with pytest.raises(bps.JobError, match="disagree"):
-            call(bps.rank())
+            bps.push_pull(np.ones(5 + more.get("size", 0) * 2_000_000), "w")
         bps.barrier()
 
     cluster.variables["DMLC_NUM_SERVER"] = 2

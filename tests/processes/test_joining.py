@@ -10,6 +10,7 @@ import pytest
 
 import bpscompress as bps
 from bpscompress.frontend.interface import init
+from bpscompress.frontend.process_sets import ProcessSet
 from jobs import assert_all_fail, slow
 
 SCRIPT = """
@@ -28,31 +29,57 @@ WORKER = [sys.executable, "-c", SCRIPT]
 class Communicator:
     """The part of mpi4py's that says who is in it."""
 
-    def __init__(self, rank, size):
-        self.Get_rank, self.Get_size = lambda: rank, lambda: size
+    def __init__(self, ranks):
+        self.allgather = lambda _: ranks
 
 
-def test_init_takes_what_means_the_whole_job_and_refuses_the_rest_before_it_joins(jobs):
+def test_init_takes_what_means_the_whole_job_and_leaves_a_running_one_as_it_is(jobs):
     def work():
-        rank = bps.rank()
-        for joined in (True, False):
-            joined or bps.shutdown()
-            for comm in ([0], [1, 0], [0, 1, 2], Communicator(0, 1), Communicator(1 - rank, 2)):
-                with pytest.raises(bps.ConfigError, match=rf"^init\(comm\).*worker {rank} of 2"):
-                    init(comm)
-            assert bps.is_initialized() == joined
-        for comm in ([0, 1], range(2), np.arange(2), [], Communicator(rank, 2), None):
+        with pytest.raises(bps.ConfigError, match="in a job already"):
+            init([bps.rank()])
+        bps.shutdown()
+        for comm in ([0, 1], range(2), np.arange(2), [], Communicator([0, 1]), None):
             init(comm)
             init(comm=comm, process_sets=[])
-        init(False)
-        return bps.allgather_object(rank)
+        init(False, process_sets="dynamic")
+        return bps.allgather_object(bps.rank())
 
     assert jobs.run(work) == [[0, 1]] * 2
 
 
+def test_workers_that_list_the_same_ranks_become_a_job_of_their_own(jobs):
+    def work():
+        old = bps.rank()
+        bps.shutdown()
+        with pytest.raises(bps.ConfigError, match=r"^init\(comm\): worker \d .*lists the ranks"):
+            init([[0, 1], [1, 0], [0]][old])
+        init([1] if old == 1 else Communicator([2, 0]), process_sets=[first := ProcessSet([0])])
+        assert first.included() == (old > 0)
+        return bps.rank(), bps.local_size(), bps.allgather_object(old)
+
+    assert jobs.run(work, 3) == [(1, 2, [2, 0]), (0, 1, [1]), (0, 2, [2, 0])]
+    jobs.assert_nothing_is_left()
+
+
+def test_run_returns_each_workers_result_or_the_first_error(capsys):
+    def work(factor, fails=False):
+        bps.init()
+        print("hello from", bps.rank())
+        assert not (fails and bps.rank() == 1), "too bad"
+        return bps.rank(), bps.push_pull(np.ones(1) * factor, "w", average=False).item()
+
+    assert bps.run(work, (2,), num_proc=3, use_gloo=True) == [(0, 6), (1, 6), (2, 6)]
+    assert "[2] hello from 2\n" in capsys.readouterr().out
+    with pytest.raises(bps.JobError, match=r"(?s)worker 1 failed.*too bad"):
+        bps.run(work, (2,), {"fails": True}, np=2)
+    for wrong in ({"hosts": "far:2"}, {"min_num_proc": 1}, {"num_proc": 0}):
+        with pytest.raises(bps.ConfigError, match=r"^run\(\)"):
+            bps.run(work, **wrong)
+
+
 @pytest.mark.parametrize(
     ("arguments", "told"),
-    [({"lazy": object()}, "list of ranks"), ({"process_sets": "dynamic"}, "process.sets")],
+    [({"lazy": object()}, "list of ranks"), ({"process_sets": [[0]]}, "list of ProcessSets")],
 )
 def test_init_names_what_it_does_not_take(arguments, told):
     with pytest.raises(bps.ConfigError, match=told):

@@ -72,7 +72,7 @@ def test_checkpoints_move_between_the_backends(jobs, two):
 
 def test_ranks_that_disagree_all_hear_both_sides(two):
     def work():
-        with pytest.raises(bps.JobError) as caught:
+        with pytest.raises(bps.MismatchError) as caught:
             bps.push_pull(np.ones(5 + (bps.rank() == 2), "f4"), "w")
         return str(caught.value)
 

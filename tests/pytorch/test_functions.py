@@ -137,14 +137,17 @@ def test_the_hook_refuses_what_it_cannot_serve(two):
         (lambda: bps.allreduce([1.0]), "expected a tensor, not list"),
         (lambda: bps.allreduce(torch.ones(2), True, op=bps.Sum), "not both"),
         (lambda: bps.allreduce(torch.ones(2), op=bps.Adasum), "Adasum is not offered"),
-        (lambda: bps.allreduce(torch.ones(2).int(), prescale_factor=2), "cannot be scaled"),
+        (
+            lambda: bps.allreduce(torch.ones(2).int(), op=bps.Min, prescale_factor=2),
+            "cannot be scaled",
+        ),
         (lambda: bps.allreduce(torch.ones(2).bool()), "bool is not supported"),
         (lambda: bps.allreduce_(torch.ones(1).expand(3)), "share memory"),
         (lambda: bps.allreduce_(torch.ones(2).to_sparse()), "to_dense"),
         (lambda: bps.broadcast(torch.ones(2), 1), "root_rank is 1"),
         (lambda: bps.broadcast_parameters(n.mlp()), "model.state_dict"),
         (lambda: bps.synchronize(3), "asynchronous call"),
-        (lambda: bps.alltoall, "not offered by bpscompress.torch"),
+        (lambda: bps.CrossBarrier, "not offered by bpscompress.torch"),
     ],
 )
 def test_wrong_calls_are_refused(alone, call, text):
