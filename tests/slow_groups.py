@@ -60,6 +60,7 @@ GROUPS = {
         "docs/adding-an-algorithm.md",
         "docs/local-steps.md",
         "docs/sites.md",
+        "docs/horovod.md",
     ],
     "frameworks": [
         *FRONT_END,

@@ -188,6 +188,15 @@ def test_the_commands_for_two_sites_train_with_local_steps_and_with_gradients(jo
 
 
 @pytest.mark.slow("pytorch")
+def test_the_script_with_horovods_calls_runs(jobs):
+    (jobs.cwd / "calls.py").write_text(blocks(ROOT / "docs/horovod.md", "python")[0])
+
+    done = jobs.call(["bpscompress", "run", "-n", "3", "--", "python", "calls.py"], PATH=PATH)
+
+    assert [done.stdout.count(x) for x in ("largest 2", "from each [0, 1, 2]")] == [2, 3]
+
+
+@pytest.mark.slow("pytorch")
 def test_the_sharded_script_trains(jobs):
     page = ROOT / "docs/sharding.md"
     (jobs.cwd / "train.py").write_text(blocks(page, "python")[0])
