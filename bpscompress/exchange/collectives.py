@@ -77,7 +77,7 @@ class ScaledIntegerSum(Sum):
         self._flat = np.where(np.abs(scaled) < limit, scaled, 2.0**62).astype(np.int64)
 
     def end(self) -> None:
-        limits, total = np.iinfo(self._narrow.dtype), self._flat.astype(np.float64)
+        limits, total = np.iinfo(self._narrow.dtype.name), self._flat.astype(np.float64)
         result = np.trunc(total * self.factors[1])
         is_sound = np.abs(total) < 2.0**62 / self._workers
         if (

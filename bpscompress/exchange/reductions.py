@@ -12,7 +12,11 @@ from ..compression.partition import Array, Partition
 from . import wire
 from .signature import FOLDS, Signature
 
-_UFUNCS = dict(zip(FOLDS.values(), (np.minimum, np.maximum, np.multiply), strict=True))
+_UFUNCS: dict[str, np.ufunc] = {
+    FOLDS["Min"]: np.minimum,
+    FOLDS["Max"]: np.maximum,
+    FOLDS["Product"]: np.multiply,
+}
 
 
 class Turnout(NamedTuple):

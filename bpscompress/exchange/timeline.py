@@ -55,7 +55,8 @@ class Timeline:
     def __init__(self, path: Path, trace: Trace | None) -> None:
         """Without a `trace` that has its steps, it has all."""
         self._path, self._trace = path, trace
-        self._first, self._last = (trace.first_step, trace.last_step) if trace else (1, math.inf)
+        self._first = trace.first_step if trace else 1
+        self._last = trace.last_step if trace else math.inf
         self._steps: Counter[str] = Counter()
         self._marks: list[Marks] = []
         self._written, self._past_the_end = 0, False

@@ -20,7 +20,7 @@ def variables_for_part(job: Job, settings: Settings, ranks: Sequence[int]) -> di
     """All workers of the job call this, each with its own list."""
     if job.engine.formations or (settings.cluster and settings.cluster.is_served):
         raise ConfigError("init(comm): a job under `serve` or with a minimum cannot be split")
-    offer = _offer(settings) if ranks[0] == job.rank else None
+    offer = _offer(settings) if ranks[0] == job.rank else ("", "", "")
     everyone = job.allgather_object((list(ranks), job.cross_rank, offer), "init(comm)")
     if job.rank not in ranks or len({*ranks} & {*job.ranks}) < len(ranks):
         raise ConfigError(
@@ -33,7 +33,7 @@ def variables_for_part(job: Job, settings: Settings, ranks: Sequence[int]) -> di
             f"lists {listed(everyone[rank][0])}"
         )
     here = [rank for rank in ranks if everyone[rank][1] == job.cross_rank]
-    address, secret, token = everyone[ranks[0]][2] or ()
+    address, secret, token = everyone[ranks[0]][2]
     place = ranks.index(job.rank), len(ranks), here.index(job.rank), len(here)
     variables = for_part_of_job(os.environ, *place, address, token)
     return variables | ({"BPSCOMPRESS_SECRET": secret} if needs_secret(variables) else {})

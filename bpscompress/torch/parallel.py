@@ -41,6 +41,9 @@ class DistributedDataParallel(DDP):
             case (device_ids, bool(broadcasts), *cast) if len(cast) < 2:
                 arguments, options["broadcast_buffers"] = (device_ids,), broadcasts
                 compression = cast[0] if cast else compression
+        if all(each.is_cpu for each in module.parameters()):  # BytePS wants device_ids even then
+            arguments = (None, *arguments[1:]) if arguments else ()
+            options.pop("device_ids", None)
         keys = general_keys(compression_params, compression)
         if not torch.distributed.is_initialized():
             init()

@@ -53,7 +53,7 @@ def test_tensorflows_calls_and_their_gradients(on_tensorflow, in_graph):
             numbers = hvd.rank_op(), hvd.size_op(), hvd.process_set_included_op(1), counts
             return results, [tape.gradient(each, x) for each in losses], numbers
 
-        x = tf.constant([[1.0, 5, 3], [4, 2, 6]][rank])
+        x = tf.constant([[1.0, 5, 3], [4.0, 2, 6]][rank])
         found = (tf.function(step) if in_graph else step)(x)
         weight = tf.Variable(1.0)
         with tf.GradientTape() as tape:

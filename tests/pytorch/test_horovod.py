@@ -150,8 +150,8 @@ def test_an_optimizer_averages_over_its_process_set_and_an_outsider_trains_alone
 def test_bytepss_ddp_takes_its_compression_by_name_and_by_position(two):
     def work():
         wrap, half = hvd.parallel.DistributedDataParallel, hvd.Compression.fp16
-        first = wrap(torch.nn.Linear(4, 4), compression=half)
-        second = wrap(torch.nn.Linear(4, 4), None, False, half)
+        first = wrap(torch.nn.Linear(4, 4), device_ids=[hvd.rank()], compression=half)
+        second = wrap(torch.nn.Linear(4, 4), [0], False, half)
         for each in (first, second):
             each(torch.ones(4)).sum().backward()
         codecs = [x.compression for name, x in hvd.stats().tensors.items() if "weight" in name]
