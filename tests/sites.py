@@ -49,6 +49,21 @@ def assert_replicas_agree(workers):
     assert [version for version, seen in by_version.items() if len(seen) > 1] == []
 
 
+def assert_a_newcomer_gets_adams_state(site, script, **variables):
+    """The script trains until "stop" appears, and prints its count of updates and its least second
+    moment after each step. Its gradients are constant, so that moment only grows."""
+    site.serve(1, "--min-workers", 1)
+    command, pattern = [sys.executable, "-c", script], r"updates (\d+) moment (\S+)\n"
+    first = site.join(command, **variables)
+    first.wait_for("updates 20 ")
+    count, moment = re.findall(pattern, first.output)[-1]
+    (second := site.join(command, **variables)).wait_for("moment")
+    (site.cluster.jobs.cwd / "stop").touch()
+    assert [each.wait(60) for each in (first, second, site.server)] == [0] * 3
+    its_count, its_moment = re.findall(pattern, second.output)[0]
+    assert (int(its_count) > int(count), float(its_moment) > float(moment)) == (True, True)
+
+
 class Site:
     def __init__(self, cluster):
         self.cluster, self.port = cluster, free_port()

@@ -4,9 +4,11 @@ from contextlib import ExitStack
 
 from .._errors import ConfigError
 from ..algorithms import Parameter, Recipe, Tensor
+from ..algorithms.local.keeper import Moments
 from ..compression.parse import Params
 from ..frontend.local import LocalRun, settings_for_changes
 from ..runtime.default import default_job
+from ..runtime.parcels import Parcel
 from . import _compat, _sgd
 from ._backend import backend
 from ._functions import init
@@ -91,9 +93,28 @@ class LocalStepsCallback(keras.callbacks.Callback):
                 (trained if variable.trainable else others).append(parameter)
             # A compiled step has its schedule built in.
             run = LocalRun(default_job(), self._recipe, slows_steps=False)
-            run.start([trained], buffers, frozen)
+            run.start([trained], buffers, frozen, optimizers=_Moments(model, trained))
             self._run = run
         return self._run
+
+
+class _Moments(Moments):
+    """For a newcomer, whose optimizer may not have been built yet."""
+
+    def __init__(self, model: keras.Model, trained: list[Parameter]) -> None:
+        super().__init__(trained)
+        self._model, self._count = model, inner_of(model.optimizer).variables[0]
+
+    def write_state(self, state: Parcel) -> None:
+        if not self._model.optimizer.built:
+            self._model.optimizer.build(self._model.trainable_variables)
+        super().write_state(state)
+
+    def read_schedule(self) -> object:
+        return int(self._count)
+
+    def write_schedule(self, schedule: int) -> None:
+        self._count.assign(schedule)
 
 
 class _Parameter(KerasParameter):

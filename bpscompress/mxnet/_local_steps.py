@@ -5,9 +5,11 @@ from contextlib import contextmanager, nullcontext
 
 from .._errors import ConfigError
 from ..algorithms import Recipe, Tensor
+from ..algorithms.local.keeper import Moments
 from ..compression.parse import Params, with_safe_defaults
 from ..frontend.local import LocalRun, settings_for_changes
 from ..runtime.default import default_job
+from ..runtime.parcels import Parcel
 from . import _compat, _momentum, _replicas
 from ._import import mx
 from ._optimizer import DistributedOptimizer
@@ -90,9 +92,37 @@ class LocalTrainer(mx.gluon.Trainer):
                 others = frozen if _compat.is_differentiable(param) else buffers
                 kind = others if param.grad_req == "null" else trained
                 kind.append(_Parameter(self, index, param, self._settings))
-            (run := LocalRun(self._job, self._recipe)).start([trained], buffers, frozen)
+            run = LocalRun(self._job, self._recipe)
+            run.start([trained], buffers, frozen, optimizers=_Moments(self, self._given, trained))
             self._run = run
         return self._run
+
+
+class _Moments(Moments):
+    """For a newcomer. Gluon makes an optimizer's state only in its first update."""
+
+    def __init__(
+        self, trainer: LocalTrainer, params: list[GluonParameter], trained: list[MxParameter]
+    ) -> None:
+        super().__init__(trained)
+        self._trainer, self._params = trainer, params
+
+    def write_state(self, state: Parcel) -> None:
+        create = self._trainer.optimizer.create_state_multi_precision
+        for device, updater in enumerate(_compat.updaters_of(self._trainer)):
+            for index, param in enumerate(self._params):
+                if param.grad_req != "null" and index not in updater.states:
+                    updater.states[index] = create(index, param.list_data()[device])
+                    updater.states_synced[index] = True
+        super().write_state(state)
+
+    def read_schedule(self) -> object:
+        return self._trainer.optimizer.num_update
+
+    def write_schedule(self, schedule: int) -> None:
+        optimizer = self._trainer.optimizer
+        optimizer.num_update = schedule
+        _compat.set_update_counts(optimizer, dict.fromkeys(range(len(self._params)), schedule))
 
 
 class _Parameter(MxParameter):

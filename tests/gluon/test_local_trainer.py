@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import bpscompress.mxnet as bps
 import models as m
 from models import mx
+from sites import assert_a_newcomer_gets_adams_state
 
 ADAM = "adam", {"learning_rate": 0.01, "epsilon": 1e-3}
 
@@ -105,3 +106,23 @@ def test_a_codec_that_ruins_adam_is_refused_unless_it_is_spelt_as_in_byteps(alon
     with pytest.warns(UserWarning, match="Adam trains far worse on topk"):
         made({"compressor": "topk", "k": 0.01, "ef": "vanilla"})
     made("onebit exchange=gradients")
+
+
+@pytest.mark.slow("gluon")
+def test_a_newcomer_gets_the_moments_and_the_count_of_updates(site):
+    script = """
+import os, time, bpscompress.mxnet as bps, mxnet as mx
+bps.init()
+(weight := mx.gluon.Parameter("w", shape=(5,))).initialize()
+trainer = bps.DistributedTrainer([weight], "adam", every=1)
+while not os.path.exists("stop"):
+    time.sleep(0.02)
+    with mx.autograd.record():
+        loss = weight.data().sum()
+    loss.backward()
+    trainer.step(1)
+    moment = trainer._updaters[0].states[0][1].min().asscalar()
+    print("updates", trainer.optimizer.num_update, "moment", moment)
+trainer.finish()
+"""
+    assert_a_newcomer_gets_adams_state(site, script)

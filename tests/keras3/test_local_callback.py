@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from sites import assert_a_newcomer_gets_adams_state
+
 pytestmark = pytest.mark.xdist_group("keras")
 
 
@@ -125,3 +127,23 @@ def test_powersgd_learns_from_fewer_bytes(workers):
     assert_array_equal(weights, others)
     assert accuracy > 0.75
     assert ratio > 8
+
+
+@pytest.mark.slow("keras")
+def test_a_newcomer_gets_the_moments_and_the_count_of_updates(site, on_tensorflow):
+    script = """
+import os, time, keras, numpy as np, bpscompress.keras as bps
+model = keras.Sequential([keras.Input([5]), keras.layers.Dense(1, use_bias=False)])
+model.compile(keras.optimizers.Adam(), lambda _, y: y)
+
+def report(batch, logs):
+    time.sleep(0.02)
+    count, *_, moment = (each.value.numpy() for each in model.optimizer.variables)
+    print("updates", count, "moment", moment.min())
+    model.stop_training = os.path.exists("stop")
+
+reporter = keras.callbacks.LambdaCallback(on_train_batch_end=report)
+callbacks = [bps.callbacks.LocalStepsCallback(), reporter]
+model.fit(x := np.ones((9999, 5)), x[:, :1], 1, verbose=0, callbacks=callbacks)
+"""
+    assert_a_newcomer_gets_adams_state(site, script, KERAS_BACKEND=on_tensorflow.backend)

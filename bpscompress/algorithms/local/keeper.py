@@ -31,7 +31,7 @@ class Optimizers(Protocol):
 
 
 class Moments:
-    """For a front end whose optimizers have all their state from the start."""
+    """For optimizers that have all their state from the start, and no schedule."""
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self._parameters = parameters
