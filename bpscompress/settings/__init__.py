@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from .. import _limits
 from .._errors import ConfigError
 from .launchers import APART as APART
-from .launchers import HOROVOD
+from .launchers import HOROVOD, TORCHRUN
 from .launchers import torch_group as torch_group
 from .secret import own_secret
 from .start import ROLES, Launch, read_start
@@ -49,9 +49,11 @@ JOB_VARIABLES = (
 # These would describe another job.
 _PLACE_VARIABLES = ("DMLC_PS_ROOT_PORT", "BYTEPS_LOCAL_RANK", "BYTEPS_LOCAL_SIZE", WHOLE_JOB)
 
+# A part of a job must not take these of the whole for its own.
 _OF_WHOLE_JOB = (
-    *("DMLC_NUM_", "DMLC_PS_", "DMLC_ROLE", "BYTEPS_LOCAL_", "_BPSCOMPRESS_"),
-    *("TORCHELASTIC_", "MASTER_ADDR", "WORLD_SIZE"),
+    *_PLACE_VARIABLES,
+    *("DMLC_ROLE", "DMLC_NUM_WORKER", "DMLC_NUM_SERVER", JOB_FOLDER, LAUNCH),
+    *(TORCHRUN, "MASTER_ADDR", "WORLD_SIZE"),
 )
 
 _LOG_LEVELS = {
@@ -141,7 +143,7 @@ def for_part_of_job(
     token: str,
 ) -> dict[str, str]:
     """The variables for a worker of a job that some workers of this process's job make up."""
-    own = {name: value for name, value in environ.items() if not name.startswith(_OF_WHOLE_JOB)}
+    own = {name: value for name, value in environ.items() if name not in _OF_WHOLE_JOB}
     names = HOROVOD.rank, HOROVOD.size, HOROVOD.local_rank, HOROVOD.local_size, HOROVOD.job[0]
     place = zip(names, map(str, (rank, size, local_rank, local_size, token)), strict=True)
     return own | dict(place) | {"DMLC_PS_ROOT_URI": address}

@@ -62,4 +62,5 @@ def test_the_trainer_takes_horovods_compression_in_its_place(alone):
         loss = weight.data().sum()
     loss.backward()
     trainer.step(1)
+    weight.data().wait_to_read()
     assert hvd.stats().tensors["gradient_0"].compression == "values=float16"

@@ -288,7 +288,7 @@ def test_unsuitable_tensors_and_missing_names_are_explained():
         bps.allreduce_(mx.np.array([True], dtype="bool"))
     with pytest.raises(bps.Error, match="'join' is not offered"):
         bps.join()
-    assert not hasattr(bps, "ProcessSet")
+    assert not hasattr(bps, "SyncBatchNorm")
 
 
 def test_another_major_version_of_mxnet_is_refused_by_name(jobs):

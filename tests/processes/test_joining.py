@@ -11,7 +11,7 @@ import pytest
 import bpscompress as bps
 from bpscompress.frontend.interface import init
 from bpscompress.frontend.process_sets import ProcessSet
-from jobs import assert_all_fail, slow
+from jobs import BIN, assert_all_fail, free_port, slow
 
 SCRIPT = """
 import os, time, numpy as np, bpscompress as bps
@@ -59,6 +59,20 @@ def test_workers_that_list_the_same_ranks_become_a_job_of_their_own(jobs):
 
     assert jobs.run(work, 3) == [(1, 2, [2, 0]), (0, 1, [1]), (0, 2, [2, 0])]
     jobs.assert_nothing_is_left()
+
+
+@pytest.mark.slow("pytorch")
+def test_so_do_ranks_under_torchrun(jobs):
+    script = (
+        "import os, bpscompress.torch as hvd; old = int(os.environ['RANK']); "
+        "hvd.init(comm=[1] if old == 1 else [0, 2]); "
+        "print(f'job of {hvd.allgather_object(old)}\\n', end='')"
+    )
+    meeting = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    command = BIN / "torchrun", "--nproc-per-node=3", *meeting, "--no-python", sys.executable
+    done = jobs.call([*command, "-c", script], GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stderr
+    assert sorted(done.stdout.splitlines()) == ["job of [0, 2]", "job of [0, 2]", "job of [1]"]
 
 
 def test_run_returns_each_workers_result_or_the_first_error(capsys):
