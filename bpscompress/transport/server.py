@@ -77,6 +77,8 @@ class ZmqServerLink:
         # If the worker is gone, it or the scheduler says why.
         if token := self._tokens.get(rank):
             self._board.send(token, data)
+        elif rank in self._awaited:
+            self._awaited[rank].append(data)
 
     def send_to_all(self, data: Bytes) -> None:
         shared = sockets.framed(data)
@@ -124,13 +126,14 @@ class ZmqServerLink:
             self._drop(rank)
         self.label, self._job = start["label"], start["job"]
         self.workers: Sequence[str] = start["workers"]
-        self._awaited = set(range(len(self.workers)))
+        # Those that have yet to enter, each with what it is to be told then.
+        self._awaited: dict[int, list[Bytes]] = {rank: [] for rank in range(len(self.workers))}
         early, self._early = self._early, {}
         for token, entry in early.items():
             self._let_in(token, entry)
 
     def _drop(self, rank: int) -> None:
-        self._awaited.discard(rank)
+        self._awaited.pop(rank, None)
         if token := self._tokens.pop(rank, None):
             del self._ranks[token]
             self._board.forget(token)
@@ -169,14 +172,15 @@ class ZmqServerLink:
         """A conversation's first message says whose it is."""
         match entry:
             case {"job": self._job, "rank": int(rank)} if rank in self._awaited:
-                self._awaited.remove(rank)
+                held = self._awaited.pop(rank)
                 self._ranks[token], self._tokens[rank] = rank, token
                 if rank == 0:
                     self._lr_file = LrFile.find(self._lr_address) if self._lr_address else None
                     source = "from lr.s" if self._lr_file else "with each push"
                     log.debug("the learning rate comes %s", source)
                 welcome = {"type": "entered", "reads_lr_file": self._lr_file is not None}
-                self.send(rank, control.encode(welcome))
+                for data in (control.encode(welcome), *held):
+                    self.send(rank, data)
             case {"job": str(job)} if self.is_elastic and job != self._job:
                 self._early[token] = entry
             case _:

@@ -48,6 +48,7 @@ class ZmqWorkerLink:
         self.servers: Sequence[str] = ()
         self._settings, self._scheduler, self._sockets = settings, scheduler, scheduler.sockets
         self._callers: list[Caller] = []
+        self._early: list[Message | Placement] = []  # what came while it greeted the servers
         self._lr_file: LrFile | None = None
         self._lr_address: Address | None = None
         self._lr_readers: frozenset[int] = frozenset()
@@ -92,8 +93,8 @@ class ZmqWorkerLink:
         self._callers[server].send(data)
 
     def poll(self, seconds: float) -> list[Message | Placement]:
-        ready = self._sockets.wait(seconds)
-        events: list[Message | Placement] = []
+        events, self._early = self._early, []
+        ready = self._sockets.wait(0 if events else seconds)
         for message in self._hear_scheduler(ready):
             events += [Placement(*fields) for fields in message.get("placements", ())]
         has_moved = self._reconnections != self._scheduler.connections
@@ -157,7 +158,7 @@ class ZmqWorkerLink:
     def _greet(self, job: str, endpoints: list[str], patience: float) -> None:
         for caller in self._callers:
             caller.send(control.encode({"type": "enter", "job": job, "rank": self.rank_info.rank}))
-        silent = set(range(len(endpoints)))
+        silent, early = set(range(len(endpoints))), []
         # Longer than the scheduler takes to notice a frozen server, which is the likelier cause.
         deadline = time.monotonic() + patience + 4
         while silent:
@@ -168,7 +169,10 @@ class ZmqWorkerLink:
                     "--public-address, DMLC_INTERFACE or DMLC_NODE_HOST"
                 )
             for event in self.poll(0.25):
-                if isinstance(event, Message):
-                    silent.discard(event.peer)
+                if isinstance(event, Message) and event.peer in silent:
+                    silent.remove(event.peer)
                     if (control.decode(bytes(event.data)) or {}).get("reads_lr_file"):
                         self._lr_readers |= {event.peer}
+                else:
+                    early.append(event)
+        self._early = early

@@ -12,6 +12,7 @@ import bpscompress as bps
 from bpscompress.frontend import horovod as hvd
 from bpscompress.frontend.collectives import Reduction, start_allgather, start_alltoall
 from bpscompress.frontend.process_sets import members
+from bpscompress.transport.worker import ZmqWorkerLink
 from forked import run_forked
 from reference import CODECS, STATEFUL, Exchange, gradient
 
@@ -136,6 +137,38 @@ def test_other_calls_than_sums_fail_while_a_worker_has_joined(backend):
             assert [call() for call in calls][1] == 1
 
     backend(work, 2)
+
+
+@pytest.mark.parametrize("late_for", ["the first server", "the second server"])
+def test_a_worker_that_is_still_greeting_the_servers_hears_who_has_joined(jobs, late_for):
+    def work():
+        def slowly(link, *arguments):
+            second = link._callers[1]
+            usual = second.send
+            if late_for == "the first server":
+                time.sleep(0.5)
+            else:
+                poll, due = link.poll, time.monotonic() + 0.5
+                second.send = held.append
+
+                def poll_and_send_late(seconds):
+                    if held and time.monotonic() > due:
+                        second.send = usual
+                        usual(held.pop())
+                    return poll(seconds)
+
+                link.poll = poll_and_send_late
+            greet(link, *arguments)
+
+        rank, greet, held = bps.rank(), ZmqWorkerLink._greet, []
+        bps.shutdown()
+        if rank:
+            ZmqWorkerLink._greet = slowly
+        bps.init()
+        assert not rank or reduce(1.0, hvd.Sum) == 1
+        return hvd.join()
+
+    assert jobs.run(work, 2, 2, BPSCOMPRESS_TIMEOUT=8) == [1, 1]
 
 
 def test_a_worker_that_leaves_without_joining_is_named(jobs):
