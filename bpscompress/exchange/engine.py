@@ -33,7 +33,7 @@ from .operations import Broadcast, Operation, Sum
 from .pipeline import Pipeline
 from .server import Server
 from .signature import Signature
-from .stats import ByteCounts, Stats, TensorStats
+from .stats import Stats, Tallies
 
 _pid = os.getpid()  # asking the system on every call would cost a tenth of a small exchange
 
@@ -58,8 +58,7 @@ class Engine:
         """`server` is the one in this process, if there is one. A job has `formations` if its
         workers may come and go."""
         self.formations = formations
-        self._earlier_counts: dict[str, ByteCounts] = {}  # from earlier formations
-        self._earlier_receipts = 0
+        self._earlier = Tallies({}, 0)  # of earlier formations
         self.pid = _pid
         self.resumes = 0
         self.lock = RLock()  # for the catalog
@@ -123,8 +122,7 @@ class Engine:
         finally:
             self.progress.end_wait()
         with self.lock:
-            self._earlier_counts = self._counts()
-            self._earlier_receipts += old.receipt_bytes
+            self._earlier = self._earlier.plus(old.tallies())
             settings = replace(self._settings, rank_info=link.rank_info)
             self._begin(settings, link, self._on_failure, None)
 
@@ -390,22 +388,8 @@ class Engine:
             self._gathers.barrier(self.admit(name))
 
     def stats(self) -> Stats:
-        tensors = {
-            name: TensorStats(
-                tally.raw_bytes,
-                tally.sent_bytes,
-                tally.received_bytes,
-                str(self.catalog.applied(name)),
-            )
-            for name, tally in self._counts().items()
-        }
-        receipts = self._earlier_receipts + self.pipeline.receipt_bytes
-        return Stats(
-            sum(tensor.raw_bytes for tensor in tensors.values()),
-            sum(tensor.sent_bytes for tensor in tensors.values()),
-            sum(tensor.received_bytes for tensor in tensors.values()) + receipts,
-            self._servers,
-            tensors,
+        return self._earlier.plus(self.pipeline.tallies()).stats(
+            self.catalog.applied, self._servers
         )
 
     def checked_root(self, name: str, root: int) -> int:
@@ -417,12 +401,6 @@ class Engine:
                 f"{name}: root_rank is {rank}, but the {whole} has {counted(size, 'worker')}"
             )
         return rank
-
-    def _counts(self) -> dict[str, ByteCounts]:
-        counts = self.pipeline.tallies()
-        for name, earlier in self._earlier_counts.items():
-            counts[name] = earlier + counts.get(name, ByteCounts())
-        return counts
 
     def admit(self, name: str) -> str:
         """Raises unless this worker may make calls under that name."""

@@ -31,7 +31,7 @@ from .operations import Operation, Sum
 from .outbound import BATCH_BYTES, Outbound
 from .signature import WITH_LAYOUT
 from .stalls import StallReporter
-from .stats import ByteCounts
+from .stats import ByteCounts, Tallies
 from .tasks import Tasks
 from .timeline import Timeline
 
@@ -47,7 +47,7 @@ class Pipeline:
     ) -> None:
         self.failure: str | None = None
         self.is_interrupted = False  # by a failure that the job may outlast
-        self.receipt_bytes = 0
+        self._receipt_bytes = 0
         self._link, self._settings, self._on_failure = link, settings, on_failure
         self._tasks = Tasks(settings.compute.threads, link.wake)
         self._outbound = Outbound(link, self._tasks, settings.compute.threads)
@@ -128,8 +128,8 @@ class Pipeline:
 
         self._ask(swap)
 
-    def tallies(self) -> dict[str, ByteCounts]:
-        return self._channels.tallies()
+    def tallies(self) -> Tallies:
+        return Tallies(self._channels.tallies(), self._receipt_bytes)
 
     def number_of(self, name: str) -> int | None:
         """What stands for the name on the wire, once it has been placed."""
@@ -392,7 +392,7 @@ class Pipeline:
             self._leaving.unanswered.discard(message.peer)
         for entry in wire.entries(message.data):
             if entry.kind == wire.RECEIPT:
-                self.receipt_bytes += wire.HEADER_BYTES
+                self._receipt_bytes += wire.HEADER_BYTES
                 self._outbound.acknowledge(message.peer)
                 continue
             if entry.kind not in (wire.RESULT, wire.TIMES):

@@ -1,6 +1,6 @@
 """What a worker has sent and received."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass
 
 
@@ -37,3 +37,28 @@ class TensorStats(Traffic):
 class Stats(Traffic):
     servers: int  # 0 in a job of one
     tensors: Mapping[str, TensorStats]
+
+
+@dataclass(frozen=True)
+class Tallies:
+    """What one pipeline has counted, or several in turn."""
+
+    by_name: Mapping[str, ByteCounts]
+    receipt_bytes: int
+
+    def plus(self, other: "Tallies") -> "Tallies":
+        both = {name: x + other.by_name.get(name, ByteCounts()) for name, x in self.by_name.items()}
+        return Tallies({**other.by_name, **both}, self.receipt_bytes + other.receipt_bytes)
+
+    def stats(self, spec_of: Callable[[str], object], servers: int) -> Stats:
+        tensors = {
+            name: TensorStats(x.raw_bytes, x.sent_bytes, x.received_bytes, str(spec_of(name)))
+            for name, x in self.by_name.items()
+        }
+        return Stats(
+            sum(tensor.raw_bytes for tensor in tensors.values()),
+            sum(tensor.sent_bytes for tensor in tensors.values()),
+            sum(tensor.received_bytes for tensor in tensors.values()) + self.receipt_bytes,
+            servers,
+            tensors,
+        )

@@ -80,10 +80,10 @@ class DistributedTrainer(mx.gluon.Trainer):
         local_options: Mapping[str, float] | None = None,
     ) -> None:
         self._job = job = default_job()
-        match (root_rank, compression_params):  # Horovod has other arguments in these places
-            case NoCast() | HalfCast(), int() | float() | None as factor:
-                compression, root_rank, compression_params = root_rank, 0, None
-                gradient_predivide_factor = factor or gradient_predivide_factor
+        if isinstance(root_rank, NoCast | HalfCast):  # Horovod has other arguments in these places
+            compression, root_rank = root_rank, 0
+            if isinstance(compression_params, int | float):
+                gradient_predivide_factor, compression_params = compression_params, None
         self._group = group = group_for_training(process_set)
         self.root_rank = job.engine.checked_root(group.full_name("DistributedTrainer"), root_rank)
         settings = general_keys(compression_params, compression)

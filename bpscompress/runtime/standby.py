@@ -23,7 +23,7 @@ def stand_by(engine: Engine) -> int:
         raise ConfigError("a job with a minimum of workers has no join(); use an ElasticSampler")
     for operation in engine.pipeline.unfinished():
         operation.future.wait()
-    joins, made, under_way = engine.pipeline.join(), dict[str, int](), list[Operation]()
+    joins, made, under_way = engine.pipeline.join(), dict[str, int](), set[Operation]()
     heard_at = time.monotonic()
     while True:
         joins.news.wait(0.2)
@@ -41,9 +41,9 @@ def stand_by(engine: Engine) -> int:
                 (made[name],) = engine.pipeline.made([name])
             if engine.rank in engine.members(name) and call.number == made[name]:
                 made[name] += 1
-                under_way.append(_follow(engine, call))
-        _finish(engine, done := [each for each in under_way if each.future.done])
-        under_way = [each for each in under_way if each not in done]
+                under_way.add(_follow(engine, call))
+        _finish(engine, done := {each for each in under_way if each.future.done})
+        under_way -= done
         if time.monotonic() - heard_at > engine.timeout:
             engine.fail(f"waited {engine.timeout:g} s (BPSCOMPRESS_TIMEOUT) in join()")
 
@@ -76,7 +76,7 @@ def _follow(engine: Engine, call: Call) -> Operation:
     return operation
 
 
-def _finish(engine: Engine, operations: list[Operation]) -> None:
+def _finish(engine: Engine, operations: set[Operation]) -> None:
     """What is wrong with a call is for those to hear who have made it."""
     for operation in operations:
         with suppress(Error):

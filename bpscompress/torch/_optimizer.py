@@ -12,7 +12,7 @@ from .._log import listed
 from ..compression.parse import Params
 from ..frontend.accumulation import read_accumulation
 from ..frontend.options import HalfCast, NoCast, Op, general_keys
-from ..frontend.process_sets import ProcessSet, global_process_set, group_for_training
+from ..frontend.process_sets import ProcessSet, global_process_set
 from . import _compat, _optimizer_in_ddp, _sgd, _state_dicts, _step_hooks
 from ._compression import Compression
 from ._functions import allreduce
@@ -80,7 +80,7 @@ def DistributedOptimizer(
     if process_set is not global_process_set:
         if group is not None:
             raise ConfigError("pass either process_set or group, not both")
-        group = group_for_training(process_set)
+        group = process_set
     keys = general_keys(compression_params, compression)
     accumulation = read_accumulation(
         op,

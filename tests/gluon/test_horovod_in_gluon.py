@@ -54,13 +54,20 @@ def test_training_within_a_process_set(pair, kind):
     assert pair.run(work, 3) == [-50.5, -10, -50.5]
 
 
-def test_the_trainer_takes_horovods_compression_in_its_place(alone):
+@pytest.mark.parametrize(
+    ("more", "options", "codec"),
+    [
+        ([2.0], {}, "values=float16"),
+        ([], {"compression_params": "topk k=2"}, "topk k=2 values=float16"),
+    ],
+)
+def test_the_trainer_takes_horovods_compression_in_its_place(alone, more, options, codec):
     weight = mx.gluon.Parameter("w", shape=(4,))
     weight.initialize()
-    trainer = hvd.DistributedTrainer([weight], "sgd", None, hvd.Compression.fp16, 2.0)
+    trainer = hvd.DistributedTrainer([weight], "sgd", None, hvd.Compression.fp16, *more, **options)
     with mx.autograd.record():
         loss = weight.data().sum()
     loss.backward()
     trainer.step(1)
     weight.data().wait_to_read()
-    assert hvd.stats().tensors["gradient_0"].compression == "values=float16"
+    assert hvd.stats().tensors["gradient_0"].compression.removesuffix(" ef=vanilla") == codec
