@@ -16,6 +16,7 @@ class Progress:
         self._job_step: int | None = None
         self._calls = 0
         self._waited, self._waiting_since = 0.0, 0.0
+        self._last = 0, 0.0  # its count of steps, and its time without waits, when one last ended
         self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_REPORTS)
 
     @property
@@ -28,11 +29,13 @@ class Progress:
     def count_step(self, job_step: int) -> None:
         """For an algorithm that knows of steps."""
         self.own_steps, self._job_step = self.own_steps + 1, job_step
+        self._note_step()
 
     def count_calls(self, calls: int) -> None:
         """Without one, a step is a call on the name that has had most."""
-        if self._job_step is None:
-            self.own_steps += max(calls - self._calls, 0)
+        if self._job_step is None and calls > self._calls:
+            self.own_steps += calls - self._calls
+            self._note_step()
         self._calls = calls
 
     def begin_wait(self) -> None:
@@ -49,12 +52,15 @@ class Progress:
             "received_bytes": self.received_bytes,
             "waited_seconds": round(waited, 3),
         }
-        if self.own_steps and not (self._recent and self._recent[-1][0] == self.own_steps):
-            self._recent.append((self.own_steps, now - waited))
+        if self._last[0] and self._last not in self._recent:
+            self._recent.append(self._last)
         if self._recent and (steps := self.own_steps - self._recent[0][0]) > 0:
             # A step that is still going on counts too, so that a worker that is stuck shows.
             figures["seconds_per_step"] = round((now - waited - self._recent[0][1]) / steps, 6)
         return figures
+
+    def _note_step(self) -> None:
+        self._last = self.own_steps, (now := time.monotonic()) - self._waited_until(now)
 
     def _waited_until(self, now: float) -> float:
         return self._waited + now - (self._waiting_since or now)
