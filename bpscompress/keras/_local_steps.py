@@ -103,11 +103,11 @@ class _Moments(Moments):
 
     def __init__(self, model: keras.Model, trained: list[Parameter]) -> None:
         super().__init__(trained)
-        self._model, self._count = model, inner_of(model.optimizer).variables[0]
+        self._trained, self._count = model, inner_of(model.optimizer).variables[0]
 
     def write_state(self, state: Parcel) -> None:
-        if not self._model.optimizer.built:
-            self._model.optimizer.build(self._model.trainable_variables)
+        if not self._trained.optimizer.built:
+            self._trained.optimizer.build(self._trained.trainable_variables)
         super().write_state(state)
 
     def read_schedule(self) -> object:

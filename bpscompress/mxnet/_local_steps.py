@@ -105,12 +105,12 @@ class _Moments(Moments):
         self, trainer: LocalTrainer, params: list[GluonParameter], trained: list[MxParameter]
     ) -> None:
         super().__init__(trained)
-        self._trainer, self._params = trainer, params
+        self._trainer, self._given = trainer, params
 
     def write_state(self, state: Parcel) -> None:
         create = self._trainer.optimizer.create_state_multi_precision
         for device, updater in enumerate(_compat.updaters_of(self._trainer)):
-            for index, param in enumerate(self._params):
+            for index, param in enumerate(self._given):
                 if param.grad_req != "null" and index not in updater.states:
                     updater.states[index] = create(index, param.list_data()[device])
                     updater.states_synced[index] = True
@@ -122,7 +122,7 @@ class _Moments(Moments):
     def write_schedule(self, schedule: int) -> None:
         optimizer = self._trainer.optimizer
         optimizer.num_update = schedule
-        _compat.set_update_counts(optimizer, dict.fromkeys(range(len(self._params)), schedule))
+        _compat.set_update_counts(optimizer, dict.fromkeys(range(len(self._given)), schedule))
 
 
 class _Parameter(MxParameter):
