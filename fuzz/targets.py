@@ -34,6 +34,7 @@ from bpscompress.exchange import signature as calls  # noqa: E402
 from bpscompress.exchange.aggregator import Aggregator  # noqa: E402
 from bpscompress.settings import Cluster  # noqa: E402
 from bpscompress.transport import control  # noqa: E402
+from bpscompress.transport.link import room  # noqa: E402
 from bpscompress.transport.membership import Membership  # noqa: E402
 
 DAMAGES = 12  # in each case
@@ -111,7 +112,7 @@ def some_payload(rng: Random, signature: calls.Signature, kernels: str) -> bytes
     x = np.random.default_rng(rng.getrandbits(32)).standard_normal(partition.size) * 50
     x[: rng.choice([0, 0, partition.size // 2, partition.size])] = 0
     x = np.frombuffer(rng.randbytes(partition.nbytes), signature.dtype) if rng.random() < 0.1 else x
-    payload = wire.allocate(partition.payload_size)
+    payload = room(partition.payload_size)
     partition.encode(np.abs(x).astype(signature.dtype), payload, None)
     return bytes(payload)
 
@@ -125,7 +126,7 @@ def payloads(rng: Random) -> None:
             partition.decode(payload, np.empty(partition.size, signature.dtype), divisor=3)
         if signature.dtype.startswith("float"):
             with judged():
-                result = wire.allocate(partition.payload_size)
+                result = room(partition.payload_size)
                 partition.reduce([exactly(sound), payload, payload], result, 0.1, 1)
 
 
@@ -227,7 +228,7 @@ def checkpoints(rng: Random) -> None:
 def overrun() -> None:
     """Hands a decoder a buffer that is shorter than it claims."""
     partition = Partition(calls.Signature("w", calls.SUM, "int8", (64,), 64).layout, 0, "portable")
-    payload, short = wire.allocate(partition.payload_size), np.empty(60, np.int8)
+    payload, short = room(partition.payload_size), np.empty(60, np.int8)
     partition.encode(np.ones(64, np.int8), payload, None)
     partition.decode(payload, np.asarray((ctypes.c_int8 * 64).from_address(short.ctypes.data)))
 

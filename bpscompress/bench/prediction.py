@@ -10,8 +10,9 @@ from typing import NamedTuple
 from ..compression.partition import Layout, Partition
 from ..compression.spec import Spec
 from ..exchange import wire
-from ..exchange.outbound import BATCH_BYTES, BATCH_SPAN
+from ..exchange.outbound import BATCH_SPAN
 from ..exchange.signature import SUM, Signature
+from ..exchange.window import message_bytes_at
 from .network import burst_bytes
 from .shapes import Tensors
 from .speeds import KernelSpeeds, Transport
@@ -75,11 +76,11 @@ class Traffic:
         ]
         self.largest = max(self._pieces)
         self.sent = sum(piece.sent for piece in self._pieces)
-        self._loads: dict[int, tuple[Load, list[Load]]] = {}
+        self._loads: dict[tuple[int, int], tuple[Load, list[Load]]] = {}
 
-    def loads(self, servers: int) -> tuple[Load, list[Load]]:
+    def loads(self, servers: int, message_bytes: int) -> tuple[Load, list[Load]]:
         """The worker's, and each server's."""
-        if servers not in self._loads:
+        if (key := (servers, message_bytes)) not in self._loads:
             worker, each = Load(), [Load() for _ in range(min(servers, len(self._pieces)))]
             lightest = [(0, server) for server in range(len(each))]
             batches: dict[int, tuple[int, int]] = {}
@@ -90,10 +91,10 @@ class Traffic:
                     load.add(piece, server not in batches)
                 sent, spanned = batches.get(server, (0, 0))
                 sent, spanned = batches[server] = sent + piece.sent, spanned + piece.spanned
-                if sent >= BATCH_BYTES or spanned >= BATCH_SPAN:
+                if sent >= message_bytes or spanned >= BATCH_SPAN:
                     batches.clear()
-            self._loads[servers] = worker, each
-        return self._loads[servers]
+            self._loads[key] = worker, each
+        return self._loads[key]
 
 
 def _pieces(signature: Signature) -> Iterator[Piece]:
@@ -114,7 +115,8 @@ def predict(
     traffic: Traffic, setup: Setup, kernels: KernelSpeeds, transport: Transport, compute: float
 ) -> Prediction:
     workers = setup.workers
-    worker, servers = traffic.loads(setup.servers)
+    rate = setup.link * _PAYLOAD_SHARE / 8 if setup.link else math.inf
+    worker, servers = traffic.loads(setup.servers, message_bytes_at(rate))
     summing = max(kernels.server + (workers - 2) * kernels.further, kernels.further)
 
     # The loop's thread and ZeroMQ's work side by side, so the busier of them counts.
@@ -131,7 +133,6 @@ def predict(
         carried = max(carried, worker.sent * (workers > len(servers)))
     else:
         carried = max(worker.sent, workers * max(load.sent for load in servers))
-    rate = setup.link * _PAYLOAD_SHARE / 8 if setup.link else math.inf
 
     # Nothing comes back until the server has one partition from everybody.
     largest = traffic.largest

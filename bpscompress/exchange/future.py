@@ -5,6 +5,7 @@ step, making them and scanning them for cycles takes longer than exchanging smal
 also has a lock, which a signal's handler could find held by the very line that it interrupted.
 """
 
+import time
 from collections.abc import Callable
 from threading import Lock
 
@@ -14,6 +15,7 @@ Callback = Callable[[Error | None], None]
 
 # A signal that comes just before a wait, or to another thread, is handled only when the wait ends.
 _WAKING_SECONDS = 0.2
+_LONGEST_DELAY_SECONDS = 0.005  # as long as Python itself lets a thread wait for the GIL
 
 
 class Future:
@@ -22,18 +24,19 @@ class Future:
     def __init__(self) -> None:
         self.done = self.awaited = False
         self.error: Error | None = None
-        self._callbacks: dict[Callback, None] = {}  # whoever takes one out calls it
+        # Whoever takes one out calls it. Each says whether it only wakes a thread.
+        self._callbacks: dict[Callback, bool] = {}
 
-    def settle(self, error: Error | None = None) -> None:
+    def settle(self, error: Error | None = None, wakes: bool = True) -> None:
         self.error = error
         self.done = True
-        for callback in list(self._callbacks):
-            if self._take(callback):
+        for callback, only_wakes in self._callbacks.copy().items() if self._callbacks else ():
+            if (wakes or not only_wakes) and self._take(callback):
                 callback(error)
 
-    def then(self, callback: Callback) -> None:
+    def then(self, callback: Callback, only_wakes: bool = False) -> None:
         """Has `callback` run when the call ends, or now if it has."""
-        self._callbacks[callback] = None
+        self._callbacks[callback] = only_wakes
         if self.done and self._take(callback):
             callback(self.error)
 
@@ -47,7 +50,7 @@ class Future:
 
             try:
                 self.awaited = True
-                self.then(release)
+                self.then(release, only_wakes=True)
                 while not pending.acquire(True, seconds or _WAKING_SECONDS) and not seconds:
                     pass
             finally:
@@ -56,4 +59,26 @@ class Future:
         return self.error
 
     def _take(self, callback: Callback) -> bool:
-        return self._callbacks.pop(callback, True) is None
+        return self._callbacks.pop(callback, None) is not None
+
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._callbacks)
+
+
+class Waiters(list[Future]):
+    """The ended calls whose threads a loop has yet to wake. A thread that is woken for each of a
+    step's tensors takes the GIL and the core from the loop each time, only to wait for the next."""
+
+    _due = 0.0
+
+    def settle(self, future: Future, error: Error | None) -> None:
+        future.settle(error, wakes=False)
+        if future.has_waiters:
+            self._due = self._due if self else time.monotonic() + _LONGEST_DELAY_SECONDS
+            self.append(future)
+
+    def wake(self, is_at_rest: bool) -> None:
+        if self and (is_at_rest or time.monotonic() > self._due):
+            while self:
+                (future := self.pop()).settle(future.error)

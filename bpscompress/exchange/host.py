@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from ..settings import RankInfo
 from ..transport.host import HostLink
-from ..transport.link import Bytes
+from ..transport.link import Bytes, room
 from . import wire
 from .channel import Channel, Channels
 from .members import members_of, prefix_of
@@ -163,7 +163,7 @@ class Host:
         if not relay.stays_on_host:
             self._outbound.add(channel, index, index + 1)
             return
-        result = wire.allocate(relay.push_size(index))
+        result = room(relay.push_size(index))
         encode = partial(relay.encode, index, result)
         self._tasks.run(
             relay.cost(index), encode, lambda _: self.take_result(channel, index, result)

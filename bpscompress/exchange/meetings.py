@@ -137,14 +137,16 @@ class Meetings:
             Meeting(self._gathers.position(_NAME)[0], self._gathers, [], call.nested, given_up),
             None,
         )
-        names = sorted({name for each in meeting.gather(self._pipeline.hold()) for name in each})
+        names = sorted(
+            {name for each in meeting.gather(self._pipeline.hold.begin()) for name in each}
+        )
         made = meeting.gather(self._pipeline.made(names)) if names else []
         common = {
             name: min(made[rank][index] for rank in self._gathers.members(name))
             for index, name in enumerate(names)
         }
         refused = []
-        for operation in self._pipeline.withdraw(common):
+        for operation in self._pipeline.hold.withdraw(common):
             if given_up and operation.thread in (call.thread, None):
                 operation.undo()
                 refused.append(operation)
@@ -156,7 +158,7 @@ class Meetings:
             raise
         except Error as error:
             problem = error
-        self._pipeline.go_on(meeting.withdrawn, refused)
+        self._pipeline.hold.end(meeting.withdrawn, refused)
         call.future.settle(problem)
 
 

@@ -15,7 +15,7 @@ from ..compression.partition import Array, Partition
 from ..compression.spec import PLAIN
 from ..compression.state import RoundStart, State, TentativeRound
 from ..device.arrays import DeviceArray
-from ..transport.link import Bytes, Interrupted
+from ..transport.link import Bytes, Interrupted, room
 from . import wire
 from .future import Future
 from .reductions import server_divides
@@ -181,7 +181,7 @@ class Sum(Operation):
         self.uses_device = False
         self.begin()
         for index in range(self.count):
-            self.encode(index, payload := wire.allocate(self.push_size(index)))
+            self.encode(index, payload := room(self.push_size(index)))
             self.decode(index, payload, 0)
         self.end()
         return True

@@ -12,10 +12,10 @@ from .channel import Channel
 from .tasks import Tasks
 from .window import Window
 
-# Partitions share a message until it is this long, or they span this much memory. Long kernels push
-# Python out of the cache, so each message costs several times what it would without them.
-# A partition of the default size ends a message: longer ones raise a server's peak memory.
-BATCH_BYTES, BATCH_SPAN = 262144, 3 << 20
+# Partitions share a message until it is as long as its window asks, or they span this much memory
+# for all kernel threads together. Long kernels push Python out of the cache, so each message costs
+# several times what it would without them.
+BATCH_SPAN = 12 << 20
 # Of payloads, for all servers. Onebit's for ResNet-50 fit one launch.
 _LAUNCH_BYTES = 4 << 20
 _WINDOW_MESSAGES = 2  # for each server, however large they are
@@ -33,6 +33,7 @@ class _Batch:
 class Outbound:
     def __init__(self, link: WorkerLink, tasks: Tasks, threads: int) -> None:
         self._link, self._tasks, self._threads = link, tasks, threads
+        self._span = BATCH_SPAN // min(threads, 4)
         self._heap: list[tuple[int, int, int, int, Channel]] = []
         self._order = itertools.count()
         self._encoding = 0
@@ -79,10 +80,10 @@ class Outbound:
         if on_device := [batch for batch in batches if batch.on_device]:
             self._encoding += 1
             self._launching = True
-            self._tasks.run(BATCH_BYTES, partial(_encode, on_device), self._encoded)
+            self._tasks.run(BATCH_SPAN, partial(_encode, self._link, on_device), self._encoded)
         for batch in (batch for batch in batches if not batch.on_device):
             self._encoding += 1
-            self._tasks.run(batch.cost, partial(_encode, [batch]), self._encoded)
+            self._tasks.run(batch.cost, partial(_encode, self._link, [batch]), self._encoded)
 
     def _next_batches(self) -> list[_Batch]:
         full: list[_Batch] = []
@@ -103,7 +104,7 @@ class Outbound:
                 batch.on_device, total = True, total + size
             else:
                 batch.cost += (channel.relay or operation).cost(index)
-            if batch.size >= BATCH_BYTES or batch.cost >= BATCH_SPAN:
+            if batch.size >= self._windows[server].message_bytes or batch.cost >= self._span:
                 if not operation.on_device:
                     break
                 full.append(filling.pop(server))
@@ -123,8 +124,11 @@ class Outbound:
             self.send(batch.server, message)
 
 
-def _encode(batches: list[_Batch]) -> list[tuple[_Batch, memoryview]]:
-    messages, on_device = [(batch, wire.allocate(batch.size)) for batch in batches], []
+def _encode(link: WorkerLink, batches: list[_Batch]) -> list[tuple[_Batch, memoryview]]:
+    messages, on_device = (
+        [(batch, link.allocate(batch.server, batch.size)) for batch in batches],
+        [],
+    )
     for batch, message in messages:
         offset = 0
         for channel, index, length in batch.parts:

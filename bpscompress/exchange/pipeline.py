@@ -7,7 +7,7 @@ them anywhere, and a signal's handler may wait for the loop wherever it runs.
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from threading import Thread
 
@@ -22,13 +22,14 @@ from ..transport.placement import Placement, PlacementRequest
 from . import launches, wire, withdrawals
 from .channel import Channel, Channels
 from .disputes import Disputes
-from .future import Future
+from .future import Future, Waiters
+from .holds import Hold
 from .host import Host
 from .joins import Joins, left_without_joining
 from .leaving import Leaving
 from .members import members_of
 from .operations import Operation, Sum
-from .outbound import BATCH_BYTES, Outbound
+from .outbound import BATCH_SPAN, Outbound
 from .signature import WITH_LAYOUT
 from .stalls import StallReporter
 from .stats import ByteCounts, Tallies
@@ -60,13 +61,12 @@ class Pipeline:
         self._requests: list[PlacementRequest] = []
         self._definitions: defaultdict[int, list[bytes]] = defaultdict(list)
         self._for_devices: list[launches.Part] = []  # results that will share a launch
-        self._leaving = Leaving(link, self._channels, self._outbound, self._refuse)
+        self._leaving = Leaving(link, self._channels, self._outbound, self.refuse)
         self.disputes = Disputes(self._outbound, len(link.servers), self._end_call)
         self._joins = Joins(own.size, self._channels, self._tell_first_server)
         self.host: Host | None = None  # if it has other workers that this one sums with first
-
-        self._deferred: list[Operation] | None = None  # what comes while a checkpoint is at work
-        self._withdrawal: tuple[withdrawals.Withdrawal, Future] | None = None
+        self.hold = Hold(self, self._channels, self._outbound)
+        self._waiters = Waiters()
 
         self._unfinished: set[Operation] = set()
         self._submitted: deque[Operation] = deque()
@@ -89,7 +89,7 @@ class Pipeline:
         """Gives a submitted operation the array that it was waiting for."""
 
         def bind() -> None:
-            self._enqueue_submitted()
+            self.enqueue_submitted()
             operation.bind(array)
             if channel := self._channels.find(operation.signature.name):
                 self._advance(channel)
@@ -104,7 +104,7 @@ class Pipeline:
             self.host = Host(link, ranks, self._settings.rank_info, *parts, self._decode)
             done.settle()
 
-        self._ask(begin)
+        self.ask(begin)
 
     def join(self) -> Joins:
         """Has the other workers describe their calls from now on."""
@@ -126,7 +126,7 @@ class Pipeline:
             self._timeline = new
             done.settle()
 
-        self._ask(swap)
+        self.ask(swap)
 
     def tallies(self) -> Tallies:
         return Tallies(self._channels.tallies(), self._receipt_bytes)
@@ -144,43 +144,9 @@ class Pipeline:
     def unfinished(self) -> list[Operation]:
         return [*self._submitted.copy(), *self._unfinished.copy()]  # in the order they move
 
-    def hold(self) -> list[str]:
-        """Keeps further calls back until `go_on`. Returns the names that have some under way."""
-        names: list[str] = []
-
-        def begin(done: Future) -> None:
-            self._enqueue_submitted()
-            self._deferred = []
-            names.extend(channel.name for channel in self._busy)
-            done.settle()
-
-        self._ask(begin)
-        return names
-
     def made(self, names: list[str]) -> list[int]:
         """The number of calls on each, while further ones are deferred."""
         return list(map(self._channels.made, names))
-
-    def withdraw(self, common: Mapping[str, int]) -> list[Operation]:
-        """Lets so many of each name's calls end, and returns the rest."""
-        when_taken = self.host.begin_epoch if self.host else lambda: None
-        withdrawal = withdrawals.Withdrawal(self._channels, self._outbound, common, when_taken)
-        self._ask(lambda done: setattr(self, "_withdrawal", (withdrawal, done)))
-        return withdrawal.taken
-
-    def go_on(self, withdrawn: list[Operation], refused: list[Operation]) -> None:
-        """Queues the withdrawn calls again. If no other worker makes them, the job ends well."""
-
-        def resume(done: Future) -> None:
-            stateful, self._deferred = self._deferred or [], None
-            for operation in withdrawn:
-                operation.flags |= wire.OPTIONAL
-            self._refuse(refused)
-            for operation in (*withdrawn, *stateful):
-                self._enqueue(operation)
-            done.settle()
-
-        self._ask(resume)
 
     def abort(self, reason: str) -> None:
         """Fails the whole job, with `reason` following this worker's name."""
@@ -205,7 +171,8 @@ class Pipeline:
         self._tasks.post(partial(setattr, self._leaving, "is_wanted", True))
         self._thread.join()
 
-    def _ask(self, action: Callable[[Future], None]) -> None:
+    def ask(self, action: Callable[[Future], None]) -> None:
+        """Has the loop run `action`, and returns once the future that it is given has ended."""
         done = Future()
         self._tasks.post(partial(action, done))
         while not done.done:
@@ -253,6 +220,7 @@ class Pipeline:
             self.ended.settle(
                 kind(failure) if failure else ConfigError("shutdown() has been called")
             )
+            self._waiters.wake(is_at_rest=True)
             for operation in self.unfinished():
                 if not operation.future.done:
                     operation.future.settle(self.ended.error)
@@ -261,7 +229,9 @@ class Pipeline:
                 self._timeline.close()
 
     def _run_once(self) -> None:
-        for event in self._link.poll(0 if self._outbound.can_push else 0.25):
+        can_push = self._outbound.can_push
+        events = self._link.poll(0 if can_push or self._waiters else 0.25)
+        for event in events:
             if isinstance(event, Placement):
                 self._placed(event)
             elif isinstance(event, Departure):
@@ -270,9 +240,9 @@ class Pipeline:
                 self._receive(event)
         if self._for_devices:
             parts, self._for_devices = self._for_devices, []
-            self._tasks.run(BATCH_BYTES, partial(launches.decode, parts), self._all_decoded)
+            self._tasks.run(BATCH_SPAN, partial(launches.decode, parts), self._all_decoded)
         self._tasks.run_posted()
-        self._enqueue_submitted()
+        self.enqueue_submitted()
         if self._requests:
             self._link.place(self._requests)
             self._requests = []
@@ -285,12 +255,11 @@ class Pipeline:
             raise JobError(left_without_joining(self._leaving.departed))
         self._link.busy = bool(self._busy) or self._joins.is_standing_by
         self._outbound.push_some()
-        if self._withdrawal and self._withdrawal[0].advance():
-            self._withdrawal[1].settle()
-            self._withdrawal = None
-        self._leaving.advance(self.host, is_in_meeting=self._deferred is not None)
+        self.hold.advance()
+        self._leaving.advance(self.host, is_in_meeting=self.hold.deferred is not None)
+        self._waiters.wake(is_at_rest=not (self._busy and (events or can_push)))
 
-    def _refuse(self, operations: list[Operation]) -> None:
+    def refuse(self, operations: list[Operation]) -> None:
         self._unfinished.difference_update(operations)
         withdrawals.refuse(operations)
 
@@ -298,19 +267,19 @@ class Pipeline:
         if entry and self._leaving.said_goodbye is None:
             self._outbound.send(0, entry)
 
-    def _enqueue_submitted(self) -> None:
+    def enqueue_submitted(self) -> None:
         while self._submitted:
             self._unfinished.add(operation := self._submitted[0])
             self._submitted.popleft()
             if self._leaving.begins_no_more:
                 self._unfinished.remove(operation)
                 operation.future.settle(_too_late(operation))
-            elif self._deferred is not None and operation.counted:
-                self._deferred.append(operation)
+            elif self.hold.deferred is not None and operation.counted:
+                self.hold.deferred.append(operation)
             else:
-                self._enqueue(operation)
+                self.enqueue(operation)
 
-    def _enqueue(self, operation: Operation) -> None:
+    def enqueue(self, operation: Operation) -> None:
         self._advance(self._channels.append(operation, time.monotonic()))
 
     def _advance(self, channel: Channel) -> None:
@@ -443,8 +412,8 @@ class Pipeline:
             self._joins.hear(entry)
         elif entry.kind == wire.DROPPED:
             self._leaving.dropped.add((entry.tensor, entry.sequence))
-        elif entry.kind == wire.RETURNED and self._withdrawal:
-            self._withdrawal[0].returned(self._channels.by_tensor[entry.tensor], entry)
+        elif entry.kind == wire.RETURNED and self.hold.withdrawal:
+            self.hold.withdrawal.returned(self._channels.by_tensor[entry.tensor], entry)
         else:
             raise JobError(f"a server sent {self._link.label} a message that makes no sense")
 
@@ -475,7 +444,7 @@ class Pipeline:
             problem = error
         channel.queue.popleft()
         self._unfinished.remove(operation)
-        operation.future.settle(problem)
+        self._waiters.settle(operation.future, problem)
         if channel.queue:
             self._advance(channel)
             return

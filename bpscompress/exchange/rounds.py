@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 
 from ..compression.partition import Partition
 from ..compression.state import RoundStart, TentativeRound
-from ..transport.link import Bytes
+from ..transport.link import Bytes, room
 from . import records, reductions, wire
 from .signature import ALLTOALL, FOLDS, LOAD, SAVE, SUM, Signature
 
@@ -51,7 +51,7 @@ class Round:
         body = wire.MOMENTS.pack(self.traced[rank], self.closed, *self.summed)
         return wire.header(wire.TIMES, len(body), self.tensor, self.index, self.sequence) + body
 
-    def reduce(self) -> memoryview:
+    def reduce(self, allocate: Callable[[int], memoryview] = room) -> memoryview:
         """The result's entry. Any thread may run this: no other round touches the partition."""
         payloads, self.payloads = self._in_order(), {}
         if self.partition is None:
@@ -65,7 +65,7 @@ class Round:
         if self.signature.call == LOAD:
             self.partition.load(records.unpack(max(payloads, key=len), self._record))
             return self._joined([])
-        entry = wire.allocate(wire.HEADER_BYTES + self.partition.payload_size)
+        entry = allocate(wire.HEADER_BYTES + self.partition.payload_size)
         body = entry[wire.HEADER_BYTES :]
         began = time.monotonic()
         trial = _SOME_TRIAL if self.flags & wire.TENTATIVE else None

@@ -10,7 +10,7 @@ from .._log import log
 from ..compression.partition import choose_kernels
 from ..compression.state import State
 from ..settings import Settings
-from ..transport.link import Absence, Bytes, Formation, ServerLink
+from ..transport.link import WINDOW_BYTES, Absence, Bytes, Formation, ServerLink
 from . import wire
 from .aggregator import Aggregator
 from .rounds import Round
@@ -18,9 +18,11 @@ from .signature import SUM
 from .tasks import Tasks
 
 _FIRST_REMINDER_SECONDS = 15.0
-# Results wait for each other while less than this has been summed, and less than this is to go.
-_SUMMED_BYTES, _MESSAGE_BYTES = 24 << 20, 65536
+# Results wait for each other while less than this has been summed, and while they are shorter than
+# the workers' own messages, within these bounds.
+_SUMMED_BYTES, _SHORTEST_MESSAGE, _LONGEST_MESSAGE = 24 << 20, 1 << 16, 1 << 20
 _COPIED_BELOW = 32768  # into each worker's own message
+_OWED_BYTES = WINDOW_BYTES // 2  # receipts for less wait for another message to go with
 
 
 class Server:
@@ -34,8 +36,10 @@ class Server:
         self._threads = settings.compute.threads
         self._tasks = Tasks(self._threads, link.wake)
         self._outbox: defaultdict[int, list[Bytes]] = defaultdict(list)
+        self._owed: defaultdict[int, list[int]] = defaultdict(list)  # a length for each receipt
         self._for_all: list[Bytes] = []
         self._summed = self._unsent = 0  # since the last flush
+        self._message_bytes = _SHORTEST_MESSAGE
         self._first_reminder = min(_FIRST_REMINDER_SECONDS, settings.peer_timeout)
         self._next_reminder = self._first_reminder
         self._has_own_log = settings.cluster is not None and not settings.launcher
@@ -73,6 +77,7 @@ class Server:
                 self._tasks.stop()  # and with it the answers to the earlier one
                 self._tasks = Tasks(self._threads, self._link.wake)
                 self._aggregator.regroup(*event)
+                self._owed.clear()
             elif isinstance(event, Absence):
                 complete += self._aggregator.leave(event.rank, time.monotonic())
             elif not event.data:
@@ -81,7 +86,8 @@ class Server:
             else:
                 complete += self._aggregator.receive(event.peer, event.data, time.monotonic())
                 if len(event.data) >= wire.ACKNOWLEDGED_BYTES:
-                    self._outbox[event.peer].append(wire.header(wire.RECEIPT))
+                    self._owed[event.peer].append(length := len(event.data))
+                    self._message_bytes = min(max(length, _SHORTEST_MESSAGE), _LONGEST_MESSAGE)
         if self._aggregator.replies:
             replies, self._aggregator.replies = self._aggregator.replies, []
             for reply in replies:
@@ -90,12 +96,13 @@ class Server:
             if self._summed + finished.cost > _SUMMED_BYTES:
                 self._flush()  # so that links and workers are busy while it runs
             self._summed += finished.cost
-            self._tasks.run(finished.cost, finished.reduce, partial(self._answer, finished))
+            reduce = partial(finished.reduce, self._link.allocate)
+            self._tasks.run(finished.cost, reduce, partial(self._answer, finished))
         self._tasks.run_posted()
         self._flush()
 
     def _answer(self, finished: Round, entry: memoryview) -> None:
-        if self._unsent + len(entry) >= _MESSAGE_BYTES:
+        if self._unsent + len(entry) > self._message_bytes:
             self._flush()  # so that a long one need not be copied
         for rank in finished.traced:
             self._outbox[rank].append(finished.times(rank))
@@ -111,19 +118,30 @@ class Server:
                     self._link.send(rank, b"".join(self._outbox.pop(rank)))
                 self._link.send(rank, share)
         self._unsent += len(entry)
-        if self._unsent >= _MESSAGE_BYTES:
+        if self._unsent >= self._message_bytes:
             self._flush()
 
     def _flush(self) -> None:
-        common, self._for_all = _joined(self._for_all), []
+        common, self._for_all = self._joined(self._for_all), []
         if 0 < len(common) < _COPIED_BELOW:
             for rank in range(len(self._link.workers)):
                 self._outbox[rank].append(common)
+        for rank, lengths in list(self._owed.items()):
+            if rank in self._outbox or sum(lengths) >= _OWED_BYTES:
+                self._outbox[rank].append(wire.header(wire.RECEIPT) * len(self._owed.pop(rank)))
         for rank in list(self._outbox):
             self._link.send(rank, b"".join(self._outbox.pop(rank)))
         if len(common) >= _COPIED_BELOW:
             self._link.send_to_all(common)
         self._summed = self._unsent = 0
+
+    def _joined(self, entries: list[Bytes]) -> Bytes:
+        if len(entries) < 2:
+            return entries[0] if entries else b""
+        rest = whole = self._link.allocate(sum(map(len, entries)))
+        for entry in entries:
+            rest[: len(entry)], rest = entry, rest[len(entry) :]
+        return whole
 
     def _check_deadline(self, now: float) -> None:
         waited, for_what, waiter = self._aggregator.longest_wait(now)
@@ -138,7 +156,3 @@ class Server:
             if self._has_own_log:  # people read the workers' logs first
                 text = note.encode(errors="backslashreplace")
                 self._link.send(waiter, wire.header(wire.NOTE, len(text)) + text)
-
-
-def _joined(entries: list[Bytes]) -> Bytes:
-    return entries[0] if len(entries) == 1 else b"".join(entries)

@@ -4,8 +4,6 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from .._errors import PayloadError
 
 # Kinds of entry.
@@ -37,11 +35,6 @@ class Entry:
     sequence: int  # how many calls came before on this name
     lr: float
     body: memoryview
-
-
-def allocate(size: int) -> memoryview:
-    """A buffer that has not been cleared."""
-    return np.empty(size, np.uint8).data
 
 
 def header(

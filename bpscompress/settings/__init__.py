@@ -40,6 +40,7 @@ JOB_VARIABLES = (
     "BYTEPS_ENABLE_ASYNC",
     "BPSCOMPRESS_HOST_SUM",
     "BPSCOMPRESS_MIN_WORKERS",
+    "BPSCOMPRESS_SHARED_MEMORY",
     *(
         f"BPSCOMPRESS_{name}"
         for name in ("TIMEOUT", "PEER_TIMEOUT", "SECRET", "INSECURE", "KERNELS", "THREADS")
@@ -86,6 +87,7 @@ class Settings(Launch):
     min_compress_bytes: int
     chose_threshold: bool  # the user has, so no front end lowers it
     host_sum: bool
+    shares_memory: bool
     timeout: float
     peer_timeout: float
     log_level: int
@@ -181,6 +183,7 @@ def read_settings(
         min_compress_bytes=variables.integer("BYTEPS_MIN_COMPRESS_BYTES", 65536, 0),
         chose_threshold=variables.text("BYTEPS_MIN_COMPRESS_BYTES") is not None,
         host_sum=variables.flag("BPSCOMPRESS_HOST_SUM", default=True),
+        shares_memory=variables.flag("BPSCOMPRESS_SHARED_MEMORY", default=True),
         timeout=variables.seconds("BPSCOMPRESS_TIMEOUT", 1800),
         peer_timeout=variables.seconds("BPSCOMPRESS_PEER_TIMEOUT", 30),
         log_level=_LOG_LEVELS[variables.choice("BYTEPS_LOG_LEVEL", tuple(_LOG_LEVELS)) or "info"],

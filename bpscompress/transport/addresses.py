@@ -19,6 +19,7 @@ EVERY = "0.0.0.0"  # all of a host's addresses
 EVERY_V6 = "::"  # and those of IPv6 too
 
 _SIOCGIFADDR = 0x8915
+_CREDENTIALS = struct.Struct("3i")
 
 
 def resolve(host: str) -> str | None:
@@ -60,6 +61,12 @@ def borrowed(fd: int) -> Iterator[socket.socket]:
         yield found
     finally:
         found.detach()
+
+
+def is_own_user(peer: socket.socket) -> bool:
+    """Whether the other end of a Unix socket is."""
+    found = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(found)[1] == os.geteuid())
 
 
 def rendezvous(label: str) -> str:

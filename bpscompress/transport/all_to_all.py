@@ -2,6 +2,7 @@
 
 All ranks go through the same cycles. Each cycle tells every rank how much it is to get, and then
 moves whatever was ready. So it never matters in which order the ranks have their tensors.
+Ranks that are all on one host send their pushes and results through a `Mesh` instead.
 """
 
 import json
@@ -19,6 +20,7 @@ from .._errors import JobError
 from . import control
 from .link import WINDOW_BYTES, Bytes, Departure, Message, PeerLost
 from .local import End
+from .mesh import Side
 from .placement import Placement, PlacementRequest, Placer
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ _LEAST_PAUSE, _PAUSE_WHILE_BUSY, _LONGEST_PAUSE = 0.0005, 0.002, 0.1
 # A cycle takes processor time, so while kernels are making more, a few bytes wait for them.
 _PAUSE_WHILE_WORKING, _WORTH_A_CYCLE = 0.03, 800_000
 _VERDICT_SECONDS = 3.0
+_PLACING_SECONDS = 1.0  # for so long after its own request, a rank expects the same from the others
 
 
 class AllToAll:
@@ -53,10 +56,15 @@ class AllToAll:
         self._held_up = False  # by this rank's kernels
         self._leaving = False
         self._complaint: JobError | None = None
-        self.worker = AllToAllWorkerLink(self, self._failures)
-        self.server = AllToAllServerLink(self, self._failures)
+        self._is_ending = False  # the last cycle has shown that a rank has left
+        mesh = gloo.mesh
+        self.worker = AllToAllWorkerLink(self, self._failures, mesh.worker if mesh else None)
+        self.server = AllToAllServerLink(self, self._failures, mesh.server if mesh else None)
         self._thread = Thread(target=self._run, name="bpscompress-all-to-all", daemon=True)
         self._thread.start()
+
+    def allocate(self, size: int) -> memoryview:
+        return self._gloo.pool.allocate(size)
 
     def send(self, rank: int, kind: int, data: Bytes) -> None:
         if rank == self.rank:
@@ -101,8 +109,9 @@ class AllToAll:
                 if not self._under_way:
                     self._pause(time.monotonic() - active)
                 moved, gone = self._cycle()
+                self._gloo.pool.trim()
                 if gone is not None:
-                    self.worker.inbox.put(Departure(gone))
+                    self.worker.deliver(Departure(gone))
                     return
                 active = time.monotonic() if moved else active
         except JobError as error:
@@ -117,7 +126,9 @@ class AllToAll:
             self.worker.wake()
 
     def _pause(self, quiet: float) -> None:
-        longest = _PAUSE_WHILE_BUSY if self.worker.busy else _LONGEST_PAUSE
+        longest = (
+            _PAUSE_WHILE_BUSY if self.worker.needs_cycles or self._is_ending else _LONGEST_PAUSE
+        )
         began = time.monotonic()
         self._news.wait(min(max(quiet / 4, _LEAST_PAUSE), longest))
         self._held_up = True
@@ -150,7 +161,8 @@ class AllToAll:
         due, sending, backlogs, failing, left, at_work, groups = columns
         if any(sending):
             pieces = [np.frombuffer(piece, np.uint8) for share in shares for piece in share]
-            data = np.concatenate([np.empty(0, np.uint8), *pieces])
+            data = np.frombuffer(self.allocate(sum(sizes)), np.uint8)
+            np.concatenate([data[:0], *pieces], out=data)
             self._under_way.append((self._gloo.start_exchange(data, sizes, due), due))
         # With more to come, the next cycle is made ready while this one's bytes are on the wire.
         ahead = any(sending) and any(backlogs) and not any(failing)
@@ -162,23 +174,26 @@ class AllToAll:
                     self._deliver(rank, kind, body)
                 received = received[size:]
         # A rank leaves with all its results, so servers at rest have given out the others' too.
-        last = (all if any(groups) else any)(left) and not any(sending) and not any(at_work)
+        # Only a word that they gave after it had left counts, since a mesh works between cycles.
+        last = self._is_ending and not any(sending) and not any(at_work)
+        self._is_ending = (all if any(groups) else any)(left)
+        last &= self._is_ending
         return any(sending), self.labels[left.index(1)] if last else None
 
     def _take(self, outbox: deque[tuple[int, Bytes]]) -> list[Bytes]:
         pieces: list[Bytes] = []
-        room = _CYCLE_BYTES // max(len(self.labels) - 1, 1)
-        while outbox and room > 0:
+        space = _CYCLE_BYTES // max(len(self.labels) - 1, 1)
+        while outbox and space > 0:
             kind, data = outbox.popleft()
             pieces += _FRAME.pack(kind, len(data)), data
-            room -= len(data)
+            space -= len(data)
         return pieces
 
     def _deliver(self, sender: int, kind: int, data: memoryview) -> None:
         if kind == _PUSH:
-            self.server.inbox.put(Message(sender, data))
+            self.server.deliver(Message(sender, data))
         elif kind == _RESULT:
-            self.worker.inbox.put(Message(sender, data))
+            self.worker.deliver(Message(sender, data))
         elif kind == _PLACE:
             with self._placing:  # rank 0's own requests come on another thread
                 requests = (PlacementRequest(*each) for each in json.loads(bytes(data)))
@@ -186,7 +201,7 @@ class AllToAll:
             self.send(sender, _PLACED, json.dumps(placements).encode())
         elif kind == _PLACED:
             for fields in json.loads(bytes(data)):
-                self.worker.inbox.put(Placement(*fields))
+                self.worker.deliver(Placement(*fields))
         else:
             reason, lost = json.loads(bytes(data))
             raise (PeerLost if lost else JobError)(reason)
@@ -200,66 +215,111 @@ def _frames(data: memoryview) -> Iterator[tuple[int, memoryview]]:
 
 
 class _AllToAllEnd(End[Item]):
-    def __init__(self, cycles: AllToAll, failures: list[JobError]) -> None:
+    def __init__(self, cycles: AllToAll, failures: list[JobError], side: Side | None) -> None:
         super().__init__(failures)
         self._cycles, self.label, self._waiting = cycles, cycles.labels[cycles.rank], True
+        self._side = side
 
     @property
     def working(self) -> bool:
-        return not (self._waiting and self.inbox.empty())
+        return not (self._waiting and self.inbox.empty()) or bool(
+            self._side and self._side.is_sending
+        )
 
-    def poll(self, seconds: float) -> list[Item]:
+    def deliver(self, event: Item) -> None:
+        self.inbox.put(event)
+        if self._side:
+            self._side.bell.ring()
+
+    def poll(self, seconds: float) -> list[Item | Message]:  # type: ignore[override]
         self._waiting = seconds > 0
         self._cycles.hurry_if_idle()
         try:
-            return super().poll(seconds)
+            if self._side is None:
+                return [*super().poll(seconds)]
+            events = super().poll(0)
+            is_last = any(isinstance(event, Departure) for event in events)
+            return [*self._side.poll(0 if events else seconds, is_last), *events]
         finally:
             self._waiting = False
+
+    def wake(self) -> None:
+        self._side.bell.ring() if self._side else super().wake()
 
     def fail(self, reason: str, lost: bool = False) -> JobError:
         return self._cycles.fail(reason, lost)
 
+    def _allocate(self, size: int) -> memoryview:
+        return (self._side.lanes if self._side else self._cycles).allocate(size)
+
+    def _send(self, rank: int, kind: int, data: Bytes) -> None:
+        if self._side:
+            self._side.by_rank[rank].send(data)
+        else:
+            self._cycles.send(rank, kind, data)
+
+    def _close(self) -> None:
+        if self._side:
+            self._side.lanes.close()
+
 
 class AllToAllWorkerLink(_AllToAllEnd[Message | Placement | Departure]):
-    def __init__(self, cycles: AllToAll, failures: list[JobError]) -> None:
-        super().__init__(cycles, failures)
+    def __init__(self, cycles: AllToAll, failures: list[JobError], side: Side | None) -> None:
+        super().__init__(cycles, failures, side)
         self.busy = self.serves_groups = False
         self.servers: Sequence[str] = cycles.labels
         # A receipt takes several cycles, and meanwhile the next ones must fill.
-        self.window_bytes = max(12 * _CYCLE_BYTES // len(cycles.labels), WINDOW_BYTES)
+        in_cycles = 0 if side else 12 * _CYCLE_BYTES // len(cycles.labels)
+        self.window_bytes = max(in_cycles, WINDOW_BYTES)
+        self._placed_at = 0.0
+
+    @property
+    def needs_cycles(self) -> bool:
+        is_placing = time.monotonic() < self._placed_at + _PLACING_SECONDS
+        return self.busy and (is_placing or not self._side)
 
     def place(self, requests: list[PlacementRequest]) -> None:
+        self._placed_at = time.monotonic()
         self._cycles.send(0, _PLACE, json.dumps(requests).encode())
 
     def publish_lr(self, tensor: int, sequence: int, lr: float) -> frozenset[int]:
         return frozenset()
 
+    def allocate(self, server: int, size: int) -> memoryview:
+        return self._allocate(size)
+
     def send(self, server: int, data: Bytes) -> None:
-        self._cycles.send(server, _PUSH, data)
+        self._send(server, _PUSH, data)
 
     def leave(self) -> None:
         self.busy, self._waiting = False, True
         self._cycles.leave()
 
     def close(self) -> None:
+        self._close()
         self._cycles.server.wake()
 
 
 class AllToAllServerLink(_AllToAllEnd[Message]):
-    def __init__(self, cycles: AllToAll, failures: list[JobError]) -> None:
-        super().__init__(cycles, failures)
+    def __init__(self, cycles: AllToAll, failures: list[JobError], side: Side | None) -> None:
+        super().__init__(cycles, failures, side)
         self.stopped = False
         self.workers: Sequence[str] = cycles.labels
 
     def read_lr(self, tensor: int, sequence: int) -> float | None:
         return None
 
+    def allocate(self, size: int) -> memoryview:
+        return self._allocate(size)
+
     def send(self, rank: int, data: Bytes) -> None:
-        self._cycles.send(rank, _RESULT, data)
+        self._send(rank, _RESULT, data)
 
     def send_to_all(self, data: Bytes) -> None:
+        shared = self._side.lanes.placed(data) if self._side else data
         for rank in range(len(self.workers)):
-            self.send(rank, data)
+            self.send(rank, shared)
 
     def close(self) -> None:
+        self._close()
         self._cycles.worker.wake()

@@ -3,25 +3,28 @@
 import secrets
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import zmq
 
+from .._log import log
 from . import addresses, control, line, sockets
+from .envelopes import Sealer
 from .line import Line
 from .link import Bytes
 from .probe import probe
 from .sockets import Socket, Sockets
-from .stream import Stream
+from .stream import Piece, Stream, cut
 
 _LOOK_SECONDS = 0.1
 _LONGEST_HANDSHAKE_SECONDS = 5.0  # after that, another connection may fare better
 
 
 class _Attempt:
-    def __init__(self, owner: Sockets, endpoint: str, data: bool) -> None:
-        self.socket, self.monitor = owner.connection(endpoint, data=data)
+    def __init__(self, owner: Sockets, endpoint: str, data: bool, key: bytes) -> None:
+        self.socket, self.monitor = owner.connection(endpoint, data=data, key=key)
         self.began = time.monotonic()
         self.line: Line | None = None  # while it is connected
         self.connected_at = 0.0
@@ -38,6 +41,7 @@ class Caller:
         peer_timeout: float,
         *,
         data: bool,
+        key: bytes = b"",
         before_welcome: Callable[[int], None] = lambda event: None,
     ) -> None:
         """`before_welcome` hears ZeroMQ's events until the listener has first answered."""
@@ -46,8 +50,11 @@ class Caller:
         self._owner, self._endpoint, self._timeout = owner, endpoint, peer_timeout
         self._data, self._before_welcome = data, before_welcome
         self._stream, self._token = Stream(data), secrets.token_hex(16)
+        self._dial = partial(_Attempt, owner, endpoint, data, key)
+        self._sealer = Sealer(key)
+        self._stamps = self._sealer.new_line()
         self._current: _Attempt | None = None  # the one that has had our greeting
-        self._spare: _Attempt | None = _Attempt(owner, endpoint, data)
+        self._spare: _Attempt | None = self._dial()
         self._greetings = 0
         self._is_welcome = self._may_send = self._is_direct = False
         self._heard = self._next_look = self._next_knock = time.monotonic()
@@ -62,14 +69,17 @@ class Caller:
         return [socket for each in attempts for socket in (each.socket, each.monitor)]
 
     def send(self, data: Bytes) -> None:
-        for piece in self._stream.cut(data):
-            if self._may_send and self._current:
-                sockets.send(self._current.socket, piece)
+        for piece in map(self._sealer.seal, cut(data, self._data)):
+            if self._stream.owes_receipt_soon:
+                self.confirm()
+            self._stream.keep(piece)
+            if self._may_send:
+                self._transmit([piece])
 
     def confirm(self) -> None:
         """Sends a receipt now, if one is owed."""
-        if self._is_welcome and self._current and self._stream.owes_receipt:
-            sockets.send(self._current.socket, self._stream.receipt())
+        if self._is_welcome and self._stream.owes_receipt:
+            self._transmit([self._sealer.seal(self._stream.receipt())])
 
     def doubt(self) -> None:
         """Another line along the same way had to be replaced. Behind a proxy, this one's own
@@ -84,7 +94,11 @@ class Caller:
             seen = sockets.events(current.monitor) if current.monitor in ready else []
             is_closed = any(event == zmq.EVENT_DISCONNECTED for event, _ in seen)
             for frames in sockets.receive(current.socket, sys.maxsize if is_closed else most):
-                if (message := self._take([frame.buffer for frame in frames])) is not None:
+                if (piece := self._stamps.opened([frame.buffer for frame in frames])) is None:
+                    log.warning("a message from %s was altered on its way", self._endpoint)
+                    is_closed = True  # so it is sent again, on another line
+                    break
+                if (message := self._take(piece)) is not None:
                     messages.append(message)
             if is_closed:
                 self._on_closing()
@@ -102,7 +116,12 @@ class Caller:
         self._drop(self._spare)
         self._current = self._spare = None
 
-    def _take(self, frames: list[memoryview]) -> memoryview | None:
+    def _transmit(self, sealed: Iterable[Piece]) -> None:
+        if self._current:
+            for piece in sealed:
+                sockets.send(self._current.socket, self._stamps.put_on(piece))
+
+    def _take(self, frames: Sequence[memoryview]) -> memoryview | None:
         if len(frames) == len(line.FORGOTTEN) and not any(frames):
             self.loss = "has given this process up for lost, or has been started again"
             return None
@@ -110,10 +129,8 @@ class Caller:
             return self._stream.add(frames)
         match control.decode(bytes(frames[0])):
             case {"type": "welcome", "received": int(received), "direct": bool(is_direct)}:
-                assert self._current is not None
                 self._stream.confirm(received)
-                for piece in () if self._may_send else self._stream.unconfirmed:
-                    sockets.send(self._current.socket, piece)
+                self._transmit(() if self._may_send else self._stream.unconfirmed)
                 self._is_welcome, self._may_send, self._is_direct = True, True, is_direct
                 self.welcomes += 1
                 self._heard, self._closed_at, self._doubted_since = time.monotonic(), None, None
@@ -136,10 +153,10 @@ class Caller:
         if is_ready and spare.line:
             self._drop(self._current)
             self._current, self._spare = spare, None
-            self._greet(spare.socket, spare.line.port)
+            self._greet(spare.line.port)
 
-    def _greet(self, socket: Socket, port: int) -> None:
-        self._greetings += 1
+    def _greet(self, port: int) -> None:
+        self._greetings, self._stamps = self._greetings + 1, self._sealer.new_line()
         hello = {
             "type": "hello",
             "token": self._token,
@@ -149,11 +166,10 @@ class Caller:
             "received": self._stream.received,
             "port": port,
         }
-        sockets.send(socket, [control.encode(hello)])
+        self._transmit([self._sealer.seal([control.encode(hello)])])
         # The first time, the listener can have nothing yet, which saves waiting for its answer.
         self._is_welcome, self._may_send = False, self._greetings == 1
-        for piece in self._stream.unconfirmed if self._may_send else ():
-            sockets.send(socket, piece)
+        self._transmit(self._stream.unconfirmed if self._may_send else ())
 
     def _on_closing(self) -> None:
         self._drop(self._current)
@@ -163,7 +179,7 @@ class Caller:
             self._before_welcome(zmq.EVENT_DISCONNECTED)
         elif self._endpoint.startswith("ipc:"):  # nothing lies between the two
             self.loss = f"died, or has been silent for {line.silence(self._timeout)}"
-        self._spare = self._spare or _Attempt(self._owner, self._endpoint, self._data)
+        self._spare = self._spare or self._dial()
 
     def _look(self, now: float) -> None:
         self.confirm()
@@ -179,7 +195,7 @@ class Caller:
         longest = min(max(self._timeout / 2, 1), _LONGEST_HANDSHAKE_SECONDS)
         if self._spare is None or now - self._spare.began > longest:
             self._drop(self._spare)
-            self._spare = _Attempt(self._owner, self._endpoint, self._data)
+            self._spare = self._dial()
         self._troubled_since = self._troubled_since or now
         self.loss = self._verdict(now, now - self._troubled_since > line.GRACE_SECONDS)
 

@@ -7,7 +7,7 @@ import json
 import struct
 from typing import Any
 
-VERSION = 4
+VERSION = 5
 REASON_LENGTH = 20_000  # a longer cause of failure is cut short
 
 _HEADER = struct.Struct("<4sH")

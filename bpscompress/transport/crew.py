@@ -229,7 +229,7 @@ class FormationLink(ZmqWorkerLink):
         """The worker stays in the job, until its `Crew` leaves."""
 
     def close(self) -> None:
-        for caller in self._callers:
+        for caller in self._callers.values():
             caller.close()
 
     def _hear_scheduler(self, ready: dict[object, int]) -> list[Control]:

@@ -1,9 +1,7 @@
 """A server that shares the scheduler's port. The scheduler's thread has the socket."""
 
 from collections import deque
-from collections.abc import Callable
-
-import zmq
+from collections.abc import Callable, Iterable
 
 from .link import Bytes
 from .switchboard import Arrival, Switchboard
@@ -16,18 +14,18 @@ class Extension:
         self.wake_server: Callable[[], None] = lambda: None
         self._wake_scheduler = wake_scheduler
         self._inbox: deque[Arrival] = deque()
-        self._outbox: deque[tuple[bytes, Bytes | zmq.Frame | None]] = deque()
+        self._outbox: deque[tuple[list[bytes], Bytes | None]] = deque()
 
     def receive(self, most: int, room: float) -> list[Arrival]:
         """The workers' windows limit what can be waiting."""
         return [self._inbox.popleft() for _ in range(len(self._inbox))]
 
-    def send(self, token: bytes, data: Bytes | zmq.Frame) -> None:
-        self._outbox.append((token, data))
+    def send(self, tokens: Iterable[bytes], data: Bytes) -> None:
+        self._outbox.append(([*tokens], data))
         self._wake_scheduler()
 
     def forget(self, token: bytes) -> None:
-        self._outbox.append((token, None))
+        self._outbox.append(([token], None))
         self._wake_scheduler()
 
     def pass_in(self, arrival: Arrival) -> None:
@@ -36,8 +34,8 @@ class Extension:
 
     def pass_out(self, switchboard: Switchboard) -> None:
         while self._outbox:
-            token, data = self._outbox.popleft()
+            tokens, data = self._outbox.popleft()
             if data is None:
-                switchboard.forget(token)
+                switchboard.forget(*tokens)
             else:
-                switchboard.send(token, data)
+                switchboard.send(tokens, data)

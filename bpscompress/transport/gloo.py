@@ -22,12 +22,16 @@ from .._log import listed, log
 from .._version import __version__
 from ..settings import RankInfo, Settings
 from .link import PeerLost
+from .mesh import Mesh
+from .pool import Pool
 from .scheduler import REMINDER_SECONDS, never_joined
+from .sockets import allow_descriptors
 
 if TYPE_CHECKING:
     from .sealing import Seal
 
 _ROLL_CALL_SECONDS = 2.0
+_POOL_BYTES = 128 << 20
 _TESTED_WITH = "2.13"
 
 Number = TypeVar("Number", np.uint8, np.int64)
@@ -44,10 +48,17 @@ class Gloo:
         self._timeout = settings.timeout
         self._sizes_seal: Seal | None = None
         self._data_seal: Seal | None = None
+        self.pool = Pool(_POOL_BYTES)
+        self.mesh = Mesh() if settings.shares_memory else None  # if all ranks are on one host
+        has_mesh = False
         try:
-            self._join(settings, timedelta(seconds=settings.timeout))
+            has_mesh = self._join(settings, timedelta(seconds=settings.timeout))
         except RuntimeError as error:
             raise JobError(f"torch.distributed could not join the job: {_gist(error)}") from None
+        finally:
+            if self.mesh and not has_mesh:
+                self.mesh.close()
+                self.mesh = None
 
     def exchange_sizes(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
         """A row goes to each rank, and one comes from each."""
@@ -69,6 +80,7 @@ class Gloo:
     def close(self) -> None:
         """Hangs up, which peers who still wait notice at once."""
         del self._sizes, self._up, self._down
+        self.pool.trim(wholly=True)
 
     def _exchange_evenly(self, data: NDArray[Number]) -> NDArray[Number]:
         received = np.empty_like(data)
@@ -78,7 +90,7 @@ class Gloo:
     def _start_unevenly(
         self, data: NDArray[np.uint8], sent: list[int], due: list[int]
     ) -> Callable[[], NDArray[np.uint8]]:
-        received = np.empty(sum(due), np.uint8)
+        received = np.frombuffer(self.pool.allocate(sum(due)), np.uint8)
         ours, theirs = torch.from_numpy(data), torch.from_numpy(received)
         # Gloo's word that it is ready to receive queues behind what it sends, so one connection
         # would carry a cycle first one way and then the other.
@@ -94,7 +106,8 @@ class Gloo:
 
         return finish
 
-    def _join(self, settings: Settings, timeout: timedelta) -> None:
+    def _join(self, settings: Settings, timeout: timedelta) -> bool:
+        """Returns whether the mesh is whole."""
         if dist.is_initialized():
             store = _default_store()
         else:
@@ -109,7 +122,8 @@ class Gloo:
                 world_size=self.size,
             )
         salt = secrets.token_hex(32) if settings.secret else None
-        own = [gethostname(), os.getpid(), __version__, settings.rank_info.local_size, salt]
+        lanes = self.mesh.server.lanes.address if self.mesh else ""
+        own = [gethostname(), os.getpid(), __version__, settings.rank_info.local_size, lanes, salt]
         self._store.set(f"member/{self.rank}", json.dumps(own))
         members = [json.loads(self._store.get(f"member/{rank}")) for rank in range(self.size)]
         members[self.rank] = own  # whatever the store says, this rank's keys are new
@@ -129,9 +143,17 @@ class Gloo:
         )
         try:
             self._agree_on_keys(settings.secret, members)
+            addresses = [member[4] for member in members]
+            if not (self.mesh and all(addresses)):
+                return False
+            allow_descriptors(1024 + 6 * hosts.count(hosts[self.rank]))
+            return self.mesh.connect(self.rank, addresses, self._all_agree)
         except JobError:
             self.close()  # Gloo's threads would abort a process that is exiting
             raise
+
+    def _all_agree(self, own: bool) -> bool:
+        return bool(self.exchange_sizes(np.full((self.size, 1), own, np.int64)).all())
 
     def _agree_on_keys(self, secret: str | None, members: list[list[object]]) -> None:
         """Each member has a random salt if it has a secret. The first rows show whose keys fit."""
@@ -147,7 +169,8 @@ class Gloo:
 
             job = json.dumps(members).encode()
             self._sizes_seal, self._data_seal = (
-                Seal(secret, job, purpose, self.rank, self.labels) for purpose in ("sizes", "data")
+                Seal(secret, job, purpose, self.rank, self.labels, self.pool.allocate)
+                for purpose in ("sizes", "data")
             )
             try:
                 self.exchange_sizes(rows)

@@ -1,6 +1,5 @@
 """Links between the workers of one host, over Unix sockets that only their user can use."""
 
-import os
 import secrets
 import socket
 import struct
@@ -10,11 +9,10 @@ from contextlib import suppress
 from queue import SimpleQueue
 from threading import Thread
 
-import numpy as np
+from .addresses import is_own_user
+from .link import Bytes, room
 
-from .link import Bytes
-
-_NUMBER, _CREDENTIALS = struct.Struct("<Q"), struct.Struct("3i")
+_NUMBER = struct.Struct("<Q")
 _JOINING_SECONDS = 10.0
 _BUFFER_BYTES = 4 << 20  # the system may grant less
 
@@ -39,7 +37,7 @@ class HostLink:
                 peer = self._sockets[rank] = socket.socket(socket.AF_UNIX)
                 peer.settimeout(_JOINING_SECONDS)
                 peer.connect(addresses[rank])
-                if not _is_ours(peer):
+                if not is_own_user(peer):
                     return False
                 peer.sendall(_NUMBER.pack(self._rank))
         except OSError:
@@ -53,7 +51,7 @@ class HostLink:
             while due := {*ranks} - {self._rank, *self._sockets}:
                 peer, _ = self._listener.accept()
                 peer.settimeout(_JOINING_SECONDS)
-                if _is_ours(peer) and (rank := _read_number(peer)) in due:
+                if is_own_user(peer) and (rank := _read_number(peer)) in due:
                     self._sockets[rank] = peer
                 else:
                     peer.close()
@@ -93,11 +91,6 @@ def _started(work: Callable[..., None], *arguments: object) -> Thread:
     return thread
 
 
-def _is_ours(peer: socket.socket) -> bool:
-    found = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(found)[1] == os.geteuid())
-
-
 def _send_all(peer: socket.socket, queue: SimpleQueue[Sequence[Bytes] | None]) -> None:
     with suppress(OSError):
         while pieces := queue.get():
@@ -119,7 +112,7 @@ def _read_number(peer: socket.socket) -> int:
 
 
 def _read(peer: socket.socket, size: int) -> memoryview:
-    whole = rest = np.empty(size, np.uint8).data
+    whole = rest = room(size)
     while rest:
         if not (count := peer.recv_into(rest, 0, socket.MSG_WAITALL)):
             raise ConnectionError("the peer has hung up")

@@ -48,6 +48,11 @@ class Line:
         self.port: int = self._ends[0][1] if self._ends else 0
         self.peer_port: int = self._ends[1][1] if self._ends else 0
 
+    def hang_up(self) -> None:
+        with suppress(OSError), addresses.borrowed(self._fd) as found:
+            if (found.getsockname(), found.getpeername()) == self._ends:
+                found.shutdown(socket.SHUT_RDWR)
+
     def look(self) -> Signs | None:
         """None for a Unix socket, or once ZeroMQ has closed it, which it may do at any moment."""
         with suppress(OSError, struct.error), addresses.borrowed(self._fd) as found:

@@ -7,6 +7,8 @@ once the job has failed anywhere.
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from .._errors import JobError
 from .placement import Placement, PlacementRequest
 from .progress import Progress
@@ -15,6 +17,11 @@ Bytes = bytes | memoryview
 
 # Enough to keep a short link busy, and little enough for a priority to overtake.
 WINDOW_BYTES = 1 << 20
+
+
+def room(size: int) -> memoryview:
+    """A buffer that has not been cleared."""
+    return np.empty(size, np.uint8).data
 
 
 class PeerLost(JobError):
@@ -69,6 +76,9 @@ class WorkerLink(Protocol):
     def publish_lr(self, tensor: int, sequence: int, lr: float) -> frozenset[int]:
         """On rank 0, writes `lr.s`. Returns the servers that will find the learning rate there."""
 
+    def allocate(self, server: int, size: int) -> memoryview:
+        """Room for a message, from which it may go without a copy. Any thread may call this."""
+
     def send(self, server: int, data: Bytes) -> None: ...
 
     def poll(self, seconds: float) -> Sequence[Message | Placement | Departure]: ...
@@ -92,6 +102,9 @@ class ServerLink(Protocol):
     is_elastic: bool
 
     def read_lr(self, tensor: int, sequence: int) -> float | None: ...
+
+    def allocate(self, size: int) -> memoryview:
+        """As a worker's link does."""
 
     def send(self, rank: int, data: Bytes) -> None: ...
 

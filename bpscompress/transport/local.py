@@ -6,7 +6,7 @@ from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 from .._errors import JobError
-from .link import WINDOW_BYTES, Bytes, Message, PeerLost
+from .link import WINDOW_BYTES, Bytes, Message, PeerLost, room
 from .placement import Placement, PlacementRequest, Placer
 from .progress import Progress
 
@@ -68,6 +68,9 @@ class LocalWorkerLink(End[Message | Placement]):
     def publish_lr(self, tensor: int, sequence: int, lr: float) -> frozenset[int]:
         return frozenset()
 
+    def allocate(self, server: int, size: int) -> memoryview:
+        return room(size)
+
     def send(self, server: int, data: Bytes) -> None:
         self.server.inbox.put(Message(0, memoryview(data)))
 
@@ -90,6 +93,9 @@ class LocalServerLink(End[Message]):
 
     def read_lr(self, tensor: int, sequence: int) -> float | None:
         return None
+
+    def allocate(self, size: int) -> memoryview:
+        return room(size)
 
     def send(self, rank: int, data: Bytes) -> None:
         self._worker.inbox.put(Message(0, memoryview(data)))

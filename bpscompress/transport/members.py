@@ -24,6 +24,8 @@ class JoinRequest:
     local_rank: int = 0
     local_size: int = 1
     endpoint: str = ""  # a server's. It is empty for one behind the scheduler's port
+    key: str = field(default="", repr=False)  # a server's, for its conversations
+    lanes: str = ""  # where a server listens for the workers of its own host
     lr_file: object = None  # rank 0's
     origin: object = None  # of a worker that was started by hand
     launch: str = ""  # the same for the workers that one launcher has started

@@ -274,7 +274,9 @@ class Membership:
         for_servers = start | {"workers": [each.label for each in workers]}
         for_workers = start | {"size": len(workers), "machines": len({*machines})}
         for_workers["is_even"] = len({*Counter(machines).values()}) == 1
-        for_workers["servers"] = [[each.label, each.request.endpoint] for each in servers]
+        for_workers["servers"] = [
+            [x.label, x.request.endpoint, x.request.key, x.request.lanes] for x in servers
+        ]
         outbox = [(each.peer, for_servers | {"label": each.label}) for each in servers]
         for rank, each in enumerate(workers):
             each.rank = rank

@@ -207,7 +207,7 @@ class Scheduler:
         for peer, message in outbox:
             for each in message["workers"] if message["type"] == "status" else ():
                 each["silent_seconds"] = self._board.silence_of(each.pop("peer").encode())
-            self._board.send(peer, control.encode(message))
+            self._board.send([peer], control.encode(message))
             if message["type"] in ("stop", "abort"):
                 self._dismissed.add(peer)
             elif message["type"] == "start":  # the next wait is another, even if for as many

@@ -4,7 +4,8 @@ HKDF gives each job, purpose, sender and receiver a key of its own. A nonce is t
 records that came before, which both sides count. So a record opens only in its own place.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -15,61 +16,73 @@ from numpy.typing import NDArray
 
 from .._errors import JobError
 from ..settings.secret import stretched
+from .link import room
 
 _RECORD_BYTES = 1 << 20
-_TAG_BYTES = 16
-_RECORDS_PER_KEY = 1 << 16  # 64 GiB at most, well within what TLS 1.3 allows one key
+TAG_BYTES = 16
+_RECORDS_PER_KEY = 1 << 16  # even of the longest pieces, that is less than TLS 1.3 allows one key
 
 
 class Forged(JobError):
     sender: str
 
 
-class _Stream:
-    """The records from one rank to another."""
+class Ciphers:
+    """Those for one sender's records, which are numbered from 0."""
 
     def __init__(self, root: bytes, name: str) -> None:
-        self._root, self._name, self._count = root, name, 0
+        self._root, self._name, self._epoch = root, name, -1
 
-    def advance(self) -> tuple[AESGCM, bytes]:
-        """The next record's cipher and nonce."""
-        epoch, number = divmod(self._count, _RECORDS_PER_KEY)
-        if number == 0:
+    def of(self, record: int) -> tuple[AESGCM, bytes]:
+        """Its cipher and its nonce."""
+        epoch, number = divmod(record, _RECORDS_PER_KEY)
+        if epoch != self._epoch:
             info = f"{self._name} {epoch}".encode()
             self._cipher = AESGCM(HKDFExpand(SHA256(), 32, info).derive(self._root))
-        self._count += 1
+            self._epoch = epoch
         return self._cipher, number.to_bytes(12, "little")
+
+
+def _stream(root: bytes, name: str) -> Iterator[tuple[AESGCM, bytes]]:
+    """The cipher and the nonce for each record from one rank to another."""
+    return map(Ciphers(root, name).of, itertools.count())
 
 
 class Seal:
     """An array holds a share for each rank in turn, whose plain `lengths` both sides know."""
 
     def __init__(
-        self, secret: str, job: bytes, purpose: str, rank: int, labels: Sequence[str]
+        self,
+        secret: str,
+        job: bytes,
+        purpose: str,
+        rank: int,
+        labels: Sequence[str],
+        allocate: Callable[[int], memoryview] = room,
     ) -> None:
         """`job` is the same on all ranks, and holds fresh random bytes from each."""
         seed = stretched(secret, b"bpscompress/mesh/1")
         root = HKDF(SHA256(), 32, job, purpose.encode()).derive(seed)
-        self._to = [_Stream(root, f"{rank} {peer}") for peer in range(len(labels))]
-        self._from = [_Stream(root, f"{peer} {rank}") for peer in range(len(labels))]
-        self._labels, self._rank = labels, rank
+        self._to = [_stream(root, f"{rank} {peer}") for peer in range(len(labels))]
+        self._from = [_stream(root, f"{peer} {rank}") for peer in range(len(labels))]
+        self._labels, self._rank, self._allocate = labels, rank, allocate
 
     @staticmethod
     def grown(lengths: Sequence[int]) -> list[int]:
         """The shares' lengths once they are sealed."""
-        return [length + _TAG_BYTES * -(-length // _RECORD_BYTES) for length in lengths]
+        return [length + TAG_BYTES * -(-length // _RECORD_BYTES) for length in lengths]
 
     def wrap(self, plain: NDArray[np.uint8], lengths: Sequence[int]) -> NDArray[np.uint8]:
-        sealed = np.empty(sum(self.grown(lengths)), np.uint8)
+        sealed = np.frombuffer(self._allocate(sum(self.grown(lengths))), np.uint8)
         for peer, inner, outer in _records(lengths):
-            cipher, nonce = self._to[peer].advance()
+            cipher, nonce = next(self._to[peer])
             cipher.encrypt_into(nonce, plain.data[inner], None, sealed.data[outer])
         return sealed
 
     def unwrap(self, sealed: NDArray[np.uint8], lengths: Sequence[int]) -> NDArray[np.uint8]:
-        plain = np.empty(sum(lengths), np.uint8)
+        plain = np.frombuffer(self._allocate(sum(lengths)), np.uint8)
         for peer, inner, outer in _records(lengths):
-            cipher, nonce = self._from[peer].advance()
+            cipher, nonce = next(self._from[peer])
             try:
                 cipher.decrypt_into(nonce, sealed.data[outer], None, plain.data[inner])
             except InvalidTag:
@@ -88,5 +101,5 @@ def _records(lengths: Sequence[int]) -> Iterator[tuple[int, slice, slice]]:
     for peer, length in enumerate(lengths):
         for start in range(0, length, _RECORD_BYTES):
             size = min(_RECORD_BYTES, length - start)
-            yield peer, slice(inner, inner + size), slice(outer, outer + size + _TAG_BYTES)
-            inner, outer = inner + size, outer + size + _TAG_BYTES
+            yield peer, slice(inner, inner + size), slice(outer, outer + size + TAG_BYTES)
+            inner, outer = inner + size, outer + size + TAG_BYTES

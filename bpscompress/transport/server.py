@@ -1,6 +1,7 @@
 """A server's link to the workers, over ZeroMQ."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import zmq
@@ -11,10 +12,11 @@ from ..settings import Cluster, Settings
 from . import addresses, control, sockets
 from .control import Control
 from .extension import Extension
+from .lanes import Lane, Lanes
 from .link import Absence, Bytes, Formation, Message
 from .lr_file import Address, LrFile
 from .scheduler_client import SchedulerClient
-from .switchboard import Switchboard
+from .switchboard import Arrival, Switchboard
 
 # From each worker. TCP holds back the rest, so a server that falls behind does not take in every
 # worker's whole step beside the results that it is making.
@@ -49,13 +51,21 @@ class ZmqServerLink:
         self.stopped = self.is_elastic = False
         self.label = "a server"
         self._board: Switchboard | Extension
+        has_port = not isinstance(where, Extension)
+        self._key = secrets.token_bytes(32) if settings.secret and has_port else b""
+        self._lanes = Lanes(self._sockets.watch_descriptor)
+        self._nearby: dict[bytes, Lane] = {}  # by a token of this server's making
         try:
             self._scheduler.locate()
             if isinstance(where, Extension):
                 self._board, where.wake_server, endpoint = where, self.wake, ""
             else:
                 endpoint = self._listen(settings, cluster, where)
-            start = self._scheduler.join("server", endpoint=endpoint)
+                if settings.shares_memory:
+                    self._lanes.listen()
+            start = self._scheduler.join(
+                "server", endpoint=endpoint, key=self._key.hex(), lanes=self._lanes.address
+            )
             self._lr_address, self.is_elastic = Address.here(start["lr_file"]), start["least"] > 0
             self._begin(start)
         except BaseException as error:
@@ -73,17 +83,18 @@ class ZmqServerLink:
     def read_lr(self, tensor: int, sequence: int) -> float | None:
         return self._lr_file.read(tensor, sequence) if self._lr_file else None
 
+    def allocate(self, size: int) -> memoryview:
+        return self._lanes.allocate(size)
+
     def send(self, rank: int, data: Bytes) -> None:
         # If the worker is gone, it or the scheduler says why.
         if token := self._tokens.get(rank):
-            self._board.send(token, data)
+            self._send([token], data)
         elif rank in self._awaited:
             self._awaited[rank].append(data)
 
     def send_to_all(self, data: Bytes) -> None:
-        shared = sockets.framed(data)
-        for token in self._tokens.values():
-            self._board.send(token, shared)
+        self._send(self._tokens.values(), self._lanes.placed(data))
 
     def poll(self, seconds: float) -> list[Message | Absence | Formation]:
         ready = self._sockets.wait(seconds)
@@ -97,7 +108,10 @@ class ZmqServerLink:
                 self._begin(message)
                 events = [Formation(self.workers, message["is_afresh"])]
         most = len(self.workers) if self._socket in ready else 0
-        for token, is_data, data in self._board.receive(most, _POLLED_BYTES):
+        for token, is_data, data in (
+            *self._board.receive(most, _POLLED_BYTES),
+            *self._read_lanes(ready),
+        ):
             if (rank := self._ranks.get(token)) is None:
                 is_sound = is_data and data is not None and len(data) < _ENTRY_BYTES
                 self._let_in(token, control.decode(bytes(data or b"")) if is_sound else None)
@@ -118,7 +132,37 @@ class ZmqServerLink:
             self._lr_address.remove()
         if self._lr_file:
             self._lr_file.close()
+        self._nearby.clear()
+        self._lanes.close()
         self._scheduler.close()
+
+    def _send(self, tokens: Iterable[bytes], data: Bytes) -> None:
+        far = []
+        for token in tokens:
+            if lane := self._nearby.get(token):
+                lane.send(data)
+            else:
+                far.append(token)
+        if far:
+            self._board.send(far, data)
+
+    def _read_lanes(self, ready: dict[object, int]) -> list[Arrival]:
+        self._lanes.trim()
+        if self._lanes.fd in ready:
+            self._nearby |= {secrets.token_bytes(16): lane for lane in self._lanes.accept()}
+        arrivals = []
+        for token, lane in [*self._nearby.items()]:
+            if lane.fd in ready:
+                arrivals += [Arrival(token, True, data) for data in lane.read()]
+                if lane.is_closed:  # its worker or the scheduler says why
+                    del self._nearby[token]
+        return arrivals
+
+    def _forget(self, token: bytes) -> None:
+        if lane := self._nearby.pop(token, None):
+            lane.close()
+        else:
+            self._board.forget(token)
 
     def _begin(self, start: Control) -> None:
         sockets.require_descriptors(start["label"], len(start["workers"]))
@@ -136,7 +180,7 @@ class ZmqServerLink:
         self._awaited.pop(rank, None)
         if token := self._tokens.pop(rank, None):
             del self._ranks[token]
-            self._board.forget(token)
+            self._forget(token)
 
     def _listen(self, settings: Settings, cluster: Cluster, port: Port | None) -> str:
         address, why = addresses.chosen_address(settings) or (self._scheduler.address, None)
@@ -145,7 +189,7 @@ class ZmqServerLink:
         elif not why and addresses.is_loopback_only_here(cluster.host, address):
             # Each worker then comes by the address that it has for the scheduler.
             address, why = addresses.EVERY, "DMLC_PS_ROOT_URI"
-        socket = self._socket = self._sockets.listener(data=True)
+        socket = self._socket = self._sockets.listener(data=True, key=self._key)
         if port:  # in a worker, the GIL may stop it for so long that TCP would back off for minutes
             socket.setsockopt(zmq.RCVHWM, _WAITING_MESSAGES)
         number = port and port.number
@@ -156,7 +200,8 @@ class ZmqServerLink:
                 f"the server cannot listen on {f'port {number} of ' * bool(number)}{address} "
                 f"({why or 'the way to the scheduler'}): {zmq.strerror(error.errno or 0)}"
             ) from None
-        self._board, endpoint = Switchboard(socket, settings.peer_timeout, door), door.endpoint
+        self._board = Switchboard(socket, settings.peer_timeout, door, self._key)
+        endpoint = door.endpoint
         if port and port.public_host:
             number = port.public_number or int(endpoint.rpartition(":")[2])
             endpoint, why = addresses.public(port.public_host, number), "--public-address"
@@ -184,4 +229,4 @@ class ZmqServerLink:
             case {"job": str(job)} if self.is_elastic and job != self._job:
                 self._early[token] = entry
             case _:
-                self._board.forget(token)
+                self._forget(token)

@@ -1,11 +1,11 @@
 """A process's ZeroMQ sockets: their options, their security, and waiting on all of them."""
 
+import hmac
 import math
 import os
 import resource
+import select
 import sys
-import weakref
-from contextlib import suppress
 
 import zmq
 import zmq.utils.garbage  # now, or its exit handler would run before ours, and end large sends
@@ -16,6 +16,7 @@ from .._errors import ConfigError
 from ..settings import Settings
 from ..settings.secret import stretched
 from . import door, forks, line
+from .bell import Bell
 from .link import Bytes
 from .stream import Piece
 
@@ -23,11 +24,15 @@ Socket = zmq.Socket[bytes]
 
 # To lend ZeroMQ a buffer costs more than a copy of this size: pyzmq wakes a thread to free it.
 _COPY_BELOW = 393216
+_SHARED_BYTES = 32768  # a shorter frame is copied into each queue
 _RECEIVE_BUFFER_BYTES = 8192  # ZeroMQ's; a longer message gets one of its own
 _LONGEST_MS = 2**31 - 1
 _FAREWELL_MS = 1000
 _CONNECT_MS = 2000  # TCP itself would try at ever longer intervals
-_CURVE_BYTES = 64  # more than encryption adds to a frame
+_SEAL_BYTES = 64  # more than encryption adds to a frame
+# Plain numbers, since joining two of pyzmq's flags takes longer than sending a short message.
+_NOW, _NOW_AND_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _CONNECTION_EVENTS = (
     zmq.EVENT_CONNECTED
     | zmq.EVENT_CONNECT_RETRIED
@@ -64,19 +69,24 @@ def _key_pairs(secret: str) -> list[tuple[bytes, bytes]]:
     return [(zmq.curve_public(key), key) for key in keys]
 
 
-def framed(data: Bytes) -> zmq.Frame:
-    """A message that many peers' queues can share."""
-    return zmq.Frame(data, copy=len(data) < _COPY_BELOW)
+def _password(key: bytes) -> bytes:
+    """It travels in the clear, and only keeps strangers from sending more than a greeting."""
+    return hmac.digest(key, b"password", "sha256").hex().encode()
+
+
+def framed(data: Bytes) -> Bytes | zmq.Frame:
+    """A frame that many peers' queues can share."""
+    return data if len(data) < _SHARED_BYTES else zmq.Frame(data, copy=len(data) < _COPY_BELOW)
 
 
 def send(socket: Socket, frames: Piece, peer: bytes | None = None) -> bool:
     """Never blocks, since no queue has a limit. Returns False if the peer is gone."""
     try:
         if peer is not None:
-            socket.send(peer, zmq.SNDMORE | zmq.DONTWAIT)
+            socket.send(peer, _NOW_AND_MORE)
         for frame in frames[:-1]:
-            socket.send(frame, zmq.SNDMORE | zmq.DONTWAIT)
-        socket.send(frames[-1], zmq.DONTWAIT, copy=len(frames[-1]) < _COPY_BELOW)
+            socket.send(frame, _NOW_AND_MORE)
+        socket.send(frames[-1], _NOW, copy=len(frames[-1]) < _COPY_BELOW)
     except zmq.ZMQError as error:
         if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
             raise
@@ -88,13 +98,12 @@ def receive(socket: Socket, most: int = 256, room: float = math.inf) -> list[lis
     """The messages that are waiting, up to a number that keeps the caller responsive, or up to
     the one that fills `room` bytes."""
     messages: list[list[zmq.Frame]] = []
-    with suppress(zmq.Again):
-        while len(messages) < most and room > 0:
-            frames = [socket.recv(zmq.DONTWAIT, copy=False)]
-            while frames[-1].more:
-                frames.append(socket.recv(copy=False))
-            messages.append(frames)
-            room -= len(frames[-1])
+    while len(messages) < most and room > 0 and int(socket.get(_EVENTS)) & _READABLE:
+        frames = [socket.recv(_NOW, copy=False)]
+        while frames[-1].more:
+            frames.append(socket.recv(copy=False))
+        messages.append(frames)
+        room -= len(frames[-1])
     return messages
 
 
@@ -132,23 +141,22 @@ class Sockets:
         self._open: list[Socket] = []
         self._gate: Socket | None = None
         self._door: door.Door | None = None
-        self._alarm, self._bell = os.pipe()
-        self._poller.register(self._alarm, zmq.POLLIN)
-        self._ringing = self._closed = False
-        for end in (self._alarm, self._bell):  # open for as long as anyone can call `wake`
-            weakref.finalize(self, os.close, end).atexit = False
+        self._bell, self._closed = Bell(), False
+        self._poller.register(self._bell.fd, zmq.POLLIN)
 
-    def listener(self, *, data: bool, fd: int | None = None) -> Socket:
-        """A socket to `bind`, and to `watch` when the caller is ready for its messages."""
+    def listener(self, *, data: bool, fd: int | None = None, key: bytes = b"") -> Socket:
+        """A socket to `bind`, and to `watch` when the caller is ready for its messages. With a
+        server's `key`, encrypting is left to envelopes.py."""
         socket = self._socket(zmq.ROUTER, data)
         socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         socket.setsockopt(zmq.BACKLOG, 4096)
         if data:  # frees what waits on a connection that its caller has replaced
             socket.setsockopt(zmq.TCP_MAXRT, self._patience_ms)
-        if self._keys:
-            if self._gate is None:
-                self._gate = self.watch(self._keep(self._context.socket(zmq.REP)))
-                self._gate.bind("inproc://zeromq.zap.01")
+        if key:
+            self._admit_only(_password(key))
+            socket.setsockopt(zmq.PLAIN_SERVER, 1)
+        elif self._keys:
+            self._admit_only(z85.decode(self._keys[1][0]))
             socket.setsockopt(zmq.CURVE_SERVER, 1)
             socket.setsockopt(zmq.CURVE_SECRETKEY, self._keys[0][1])
         if fd is not None:
@@ -167,7 +175,7 @@ class Sockets:
         self._door = door.Door(monitor, self.bind(socket, endpoint))
         return self._door
 
-    def connection(self, endpoint: str, *, data: bool) -> tuple[Socket, Socket]:
+    def connection(self, endpoint: str, *, data: bool, key: bytes = b"") -> tuple[Socket, Socket]:
         """A watched socket, and the monitor that tells when its connection ends."""
         socket = self.watch(self._socket(zmq.DEALER, data))
         socket.setsockopt(zmq.IPV6, "[" in endpoint)
@@ -175,7 +183,10 @@ class Sockets:
         socket.setsockopt(zmq.CONNECT_TIMEOUT, _CONNECT_MS)
         socket.setsockopt(zmq.RECONNECT_IVL, 50)
         socket.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
-        if self._keys:
+        if key:
+            socket.setsockopt(zmq.PLAIN_USERNAME, b"worker")
+            socket.setsockopt(zmq.PLAIN_PASSWORD, _password(key))
+        elif self._keys:
             socket.setsockopt(zmq.CURVE_SERVERKEY, self._keys[0][0])
             socket.setsockopt(zmq.CURVE_PUBLICKEY, self._keys[1][0])
             socket.setsockopt(zmq.CURVE_SECRETKEY, self._keys[1][1])
@@ -195,6 +206,11 @@ class Sockets:
         self._poller.register(socket, zmq.POLLIN)
         return socket
 
+    def watch_descriptor(self, fd: int, events: int) -> None:
+        """Those of `select`. With none, it is not watched any more."""
+        writes = zmq.POLLOUT if events & select.POLLOUT else 0
+        self._poller.register(fd, events and int(zmq.POLLIN | writes))
+
     def drop(self, socket: Socket, monitor: Socket, flush: bool = False) -> None:
         if self._closed:
             return
@@ -211,18 +227,13 @@ class Sockets:
         ready = dict(self._poller.poll(math.ceil(max(seconds, 0) * 1000)))
         if self._door:
             self._door.look(self._door.monitor in ready)
-        if self._alarm in ready:
-            os.read(self._alarm, 4096)
-        self._ringing = False  # even with nothing read: an exception may have cut a `wake` short
+        self._bell.reset(self._bell.fd in ready)
         if self._gate in ready:
-            self._check_keys()
+            self._check_credential()
         return ready
 
     def wake(self) -> None:
-        """Takes no lock, since a signal's handler may run here and wait for the woken thread."""
-        if not self._ringing:
-            self._ringing = True
-            os.write(self._bell, b"\0")
+        self._bell.ring()
 
     def close(self, *, flush: bool) -> None:
         """With `flush`, last words get a moment to leave."""
@@ -252,7 +263,7 @@ class Sockets:
         socket.setsockopt(zmq.SNDHWM, 0)
         socket.setsockopt(zmq.RCVHWM, 0)
         longest = _limits.DATA_PIECE_BYTES if data else _limits.CONTROL_PIECE_BYTES
-        socket.setsockopt(zmq.MAXMSGSIZE, longest + _CURVE_BYTES)
+        socket.setsockopt(zmq.MAXMSGSIZE, longest + _SEAL_BYTES)
         if data:
             # A heartbeat would queue behind a large payload on a slow link, so TCP watches these.
             socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
@@ -265,10 +276,17 @@ class Sockets:
             socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, self._patience_ms)
         return socket
 
-    def _check_keys(self) -> None:
-        """Answers ZeroMQ's question (ZAP) whether a connecting peer's key is the job's."""
+    def _admit_only(self, credential: bytes) -> None:
+        """For the one listener that a process has."""
+        self._gate, self._credential = (
+            self.watch(self._keep(self._context.socket(zmq.REP))),
+            credential,
+        )
+        self._gate.bind("inproc://zeromq.zap.01")
+
+    def _check_credential(self) -> None:
+        """Answers ZeroMQ's question (ZAP) whether a connecting peer is one of the job's."""
         assert self._gate is not None
-        assert self._keys is not None
-        version, request, *_, key = self._gate.recv_multipart()
-        status = b"200" if key == z85.decode(self._keys[1][0]) else b"400"
+        version, request, *_, given = self._gate.recv_multipart()
+        status = b"200" if hmac.compare_digest(given, self._credential) else b"400"
         self._gate.send_multipart([version, request, status, b"", b"", b""])

@@ -12,23 +12,34 @@ sent until a receipt covers them, so after a break the two go on from the first 
 from collections import deque
 from collections.abc import Sequence
 
-import numpy as np
 import zmq
 
 from .. import _limits
 from .._errors import JobError
-from .link import Bytes
+from .link import Bytes, room
 
-Piece = Sequence[Bytes | zmq.Frame]
+Piece = Sequence[Bytes | zmq.Frame]  # as it is sent
 
 _NUMBER_BYTES = 8
-_RECEIPT_BYTES = 262144  # so many may come before their sender must be freed of them
+# So many bytes may come before their sender must be freed of them. A receipt costs little on the
+# heels of another message, and as much as one by itself.
+_RECEIPT_BYTES, _LONE_RECEIPT_BYTES = 1 << 18, 4 << 20
+
+
+def cut(message: Bytes, data: bool) -> list[list[Bytes]]:
+    step = _limits.DATA_PIECE_BYTES if data else _limits.CONTROL_PIECE_BYTES
+    if (length := len(message)) <= step:
+        return [[message]]
+    pieces: list[list[Bytes]] = [
+        [memoryview(message)[at : at + step]] for at in range(0, length, step)
+    ]
+    pieces[0].insert(0, length.to_bytes(_NUMBER_BYTES, "little"))
+    return pieces
 
 
 class Stream:
     def __init__(self, data: bool) -> None:
         """One that carries `data` has larger limits than one to the scheduler."""
-        self._longest = _limits.DATA_PIECE_BYTES if data else _limits.CONTROL_PIECE_BYTES
         self._limit = _limits.DATA_MESSAGE_BYTES if data else _limits.CONTROL_MESSAGE_BYTES
         self.received = 0  # pieces
         self.unconfirmed: deque[Piece] = deque()
@@ -41,20 +52,18 @@ class Stream:
         return self._owed_bytes > 0
 
     @property
-    def owes_receipt_now(self) -> bool:
+    def owes_receipt_soon(self) -> bool:
         return self._owed_bytes > _RECEIPT_BYTES
 
-    def cut(self, data: Bytes | zmq.Frame) -> list[Piece]:
-        """The pieces to send. The message must not change from now on."""
-        pieces: list[Piece] = [[data]]
-        if (length := len(data)) > (step := self._longest):
-            whole = data.buffer if isinstance(data, zmq.Frame) else memoryview(data)
-            pieces = [[whole[start : start + step]] for start in range(0, length, step)]
-            pieces[0] = [length.to_bytes(_NUMBER_BYTES, "little"), *pieces[0]]
-        self.unconfirmed += pieces
-        return pieces
+    @property
+    def owes_receipt_now(self) -> bool:
+        return self._owed_bytes > _LONE_RECEIPT_BYTES
 
-    def receipt(self) -> Piece:
+    def keep(self, piece: Piece) -> None:
+        """One that is being sent. It must not change from now on."""
+        self.unconfirmed.append(piece)
+
+    def receipt(self) -> list[Bytes]:
         self._owed_bytes = 0
         return [b"", self.received.to_bytes(_NUMBER_BYTES, "little")]
 
@@ -81,7 +90,7 @@ class Stream:
             length = int.from_bytes(frames[0][:_NUMBER_BYTES], "little")
             if length > self._limit:
                 raise JobError(f"a message has {length:,} bytes, and the limit is {self._limit:,}")
-            whole, filled = np.empty(length, np.uint8).data, 0
+            whole, filled = room(length), 0
         end = filled + len(piece)
         if end > len(whole):
             raise JobError("a message is longer than its sender said")

@@ -1,18 +1,19 @@
 """The end of many conversations that listens. Each goes by a token, whichever connection has it."""
 
 import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import zmq
-
 from .._errors import JobError
+from .._log import log
 from . import control, line, sockets
 from .door import Door
+from .envelopes import Sealer, Stamps
 from .line import Line
 from .link import Bytes
-from .stream import Piece, Stream
+from .stream import Piece, Stream, cut
 
 _HELLO_BYTES = 4096
 _LOOK_SECONDS, _PROBE_SECONDS = 0.1, 1.0
@@ -29,6 +30,7 @@ class _Conversation:
     token: bytes
     is_data: bool
     stream: Stream
+    stamps: Stamps  # those of its connection
     peer: bytes = b""  # ZeroMQ's name for its connection
     attempt: int = 0
     line: Line | None = None
@@ -40,9 +42,15 @@ class _Conversation:
 
 class Switchboard:
     def __init__(
-        self, socket: sockets.Socket, peer_timeout: float, door: Door | None = None
+        self,
+        socket: sockets.Socket,
+        peer_timeout: float,
+        door: Door | None = None,
+        key: bytes = b"",
     ) -> None:
         self._socket, self._timeout, self._door = socket, peer_timeout, door
+        self._sealer = Sealer(key)
+        self._ended: set[bytes] | None = set() if key else None  # or a recording could begin one
         self._by_token: dict[bytes, _Conversation] = {}
         self._by_peer: dict[bytes, _Conversation] = {}
         self._owing: set[_Conversation] = set()
@@ -51,35 +59,46 @@ class Switchboard:
     def receive(self, most: int, room: float = float("inf")) -> list[Arrival]:
         arrivals = []
         for peer, *frames in sockets.receive(self._socket, most, room):
+            received = [*map(sockets.kept, frames)]
             if (found := self._by_peer.get(peer.bytes)) is None:
-                self._answer(peer.bytes, frames[0])
+                self._answer(peer.bytes, received, sockets.descriptor_of(frames[0]))
+                continue
+            if (piece := found.stamps.opened(received)) is None:
+                self._hang_up_on(found)
                 continue
             try:
-                if (message := found.stream.add([*map(sockets.kept, frames)])) is not None:
+                if (message := found.stream.add(piece)) is not None:
                     arrivals.append(Arrival(found.token, found.is_data, message))
             except JobError:
                 arrivals.append(Arrival(found.token, found.is_data, None))
             if found.stream.owes_receipt_now:
-                self._send(found, found.stream.receipt())
+                self._say(found, found.stream.receipt())
             self._owing.add(found)
         if self._owing and (now := time.monotonic()) >= self._next_look:
             self._next_look = now + _LOOK_SECONDS
             while self._owing:
                 if (found := self._owing.pop()).stream.owes_receipt:
-                    self._send(found, found.stream.receipt())
+                    self._say(found, found.stream.receipt())
         return arrivals
 
-    def send(self, token: bytes, data: Bytes | zmq.Frame) -> None:
-        """It arrives, unless the caller is lost."""
-        if found := self._by_token.get(token):
-            for piece in found.stream.cut(data):
-                self._send(found, piece)
+    def send(self, tokens: Iterable[bytes], data: Bytes) -> None:
+        """It arrives at each caller that is not lost. All of them are of one kind, and they share
+        one copy."""
+        if callers := [*filter(None, map(self._by_token.get, tokens))]:
+            for piece in map(self._sealer.seal, cut(data, callers[0].is_data)):
+                for each in callers:
+                    if each.stream.owes_receipt_soon:
+                        self._say(each, each.stream.receipt())
+                    each.stream.keep(piece)
+                    self._send(each, piece)
 
     def forget(self, token: bytes) -> None:
         if found := self._by_token.pop(token, None):
-            self._send(found, line.FORGOTTEN)
-            del self._by_peer[found.peer]
+            self._say(found, line.FORGOTTEN)
+            self._by_peer.pop(found.peer, None)
             self._owing.discard(found)
+            if self._ended is not None:
+                self._ended.add(token)
 
     def trust_launcher(self, token: bytes) -> None:
         """The caller's launcher would report its death."""
@@ -110,7 +129,7 @@ class Switchboard:
             return []
         self._next_probe = now + min(_PROBE_SECONDS, line.pulse(self._timeout))
         for each in (x for x in self._by_token.values() if not x.is_data):
-            self._send(each, each.stream.receipt())
+            self._say(each, each.stream.receipt())
             if each.line and (signs := each.line.look()):
                 each.heard = max(each.heard, signs.data)
             if reason := self._verdict(each, now):
@@ -135,40 +154,60 @@ class Switchboard:
         self._next_probe = min(self._next_probe, deadline if deadline > now else self._next_probe)
         return reason if now >= deadline else None
 
-    def _send(self, to: _Conversation, piece: Piece) -> None:
-        if to.closed_at is None and not sockets.send(self._socket, piece, to.peer):
+    def _say(self, to: _Conversation, piece: Sequence[Bytes]) -> None:
+        """For one that is not counted."""
+        self._send(to, self._sealer.seal(piece))
+
+    def _send(self, to: _Conversation, sealed: Piece) -> None:
+        if to.closed_at is None and not sockets.send(
+            self._socket, to.stamps.put_on(sealed), to.peer
+        ):
             to.closed_at = time.monotonic()
 
-    def _answer(self, peer: bytes, frame: zmq.Frame) -> None:
+    def _hang_up_on(self, found: _Conversation) -> None:
+        """Its caller then sends the rest again, on another line."""
+        log.warning("a message from a worker was altered on its way")
+        del self._by_peer[found.peer]
+        found.closed_at = time.monotonic()
+        if found.line:
+            found.line.hang_up()
+
+    def _answer(self, peer: bytes, frames: Sequence[memoryview], fd: int) -> None:
         """A connection's first message says whose it is. Anything else is ignored."""
-        match control.decode(frame.bytes) if len(frame) < _HELLO_BYTES else None:
+        stamps = self._sealer.answered_line(frames)
+        first = stamps.opened(frames) if len(frames[-1]) < _HELLO_BYTES else None
+
+        def refuse(piece: Sequence[Bytes]) -> None:
+            sockets.send(self._socket, stamps.put_on(self._sealer.seal(piece)), peer)
+
+        match control.decode(bytes(first[0])) if first else None:
             case {"type": "foreign"}:
                 reason = f"the scheduler speaks protocol version {control.VERSION}"
-                sockets.send(
-                    self._socket, [control.encode({"type": "abort", "reason": reason})], peer
-                )
+                refuse([control.encode({"type": "abort", "reason": reason})])
             case {
                 "type": "hello", "token": str(text), "data": bool(is_data), "attempt": int(attempt),
                 "resumes": bool(resumes), "received": int(received), "port": int(port),
             } if text.isascii():  # fmt: skip
-                if (found := self._by_token.get(token := text.encode())) is None and resumes:
-                    sockets.send(self._socket, line.FORGOTTEN, peer)
+                found = self._by_token.get(token := text.encode())
+                if found is None and (resumes or token in (self._ended or ())):
+                    refuse(line.FORGOTTEN)
                     return
-                found = found or _Conversation(token, is_data, Stream(is_data))
+                found = found or _Conversation(token, is_data, Stream(is_data), stamps)
                 if attempt > found.attempt:  # or else it has been overtaken
                     with suppress(JobError):
                         found.stream.confirm(received)
-                        found.attempt = attempt
-                        self._put_through(found, peer, frame, port)
+                        found.attempt, found.stamps = attempt, stamps
+                        self._put_through(found, peer, fd, port)
 
-    def _put_through(self, found: _Conversation, peer: bytes, hello: zmq.Frame, port: int) -> None:
+    def _put_through(self, found: _Conversation, peer: bytes, fd: int, port: int) -> None:
         self._by_peer.pop(found.peer, None)
         self._by_token[found.token] = self._by_peer[peer] = found
-        found.peer, found.line = peer, Line(fd := sockets.descriptor_of(hello))
+        found.peer, found.line = peer, Line(fd)
         found.is_direct = found.line.peer_port == port
         found.heard, found.closed_at = time.monotonic(), None
         if self._door:
             self._door.welcome(fd)
         welcome = {"type": "welcome", "received": found.stream.received, "direct": found.is_direct}
-        for piece in ([control.encode(welcome)], *found.stream.unconfirmed):
+        self._say(found, [control.encode(welcome)])
+        for piece in found.stream.unconfirmed:
             self._send(found, piece)

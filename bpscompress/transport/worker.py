@@ -12,7 +12,8 @@ from ..settings import Cluster, RankInfo, Settings
 from . import addresses, control, sockets
 from .caller import Caller
 from .control import Control
-from .link import WINDOW_BYTES, Bytes, Message
+from .lanes import Lane, Lanes
+from .link import WINDOW_BYTES, Bytes, Message, room
 from .lr_file import Address, LrFile
 from .origin import Origin
 from .placement import Placement, PlacementRequest
@@ -47,7 +48,9 @@ class ZmqWorkerLink:
         self.label = f"worker {self.rank_info.rank}"
         self.servers: Sequence[str] = ()
         self._settings, self._scheduler, self._sockets = settings, scheduler, scheduler.sockets
-        self._callers: list[Caller] = []
+        self._callers: dict[int, Caller] = {}  # by server. Each has either this or a lane
+        self._nearby: dict[int, Lane] = {}
+        self._lanes = Lanes(self._sockets.watch_descriptor)
         self._early: list[Message | Placement] = []  # what came while it greeted the servers
         self._lr_file: LrFile | None = None
         self._lr_address: Address | None = None
@@ -57,21 +60,29 @@ class ZmqWorkerLink:
 
     def open(self, start: Control, cluster: Cluster) -> None:
         """Follows the scheduler's `start`, and returns once every server has answered."""
-        self.label, self.servers = start["label"], [label for label, _ in start["servers"]]
+        self.label = start["label"]
+        self.servers, offered, keys, lanes = zip(*start["servers"], strict=True)
         self.rank_info = self._place_in(start, cluster)
         self._lr_address = Address.here(start["lr_file"])
         if self.rank_info.rank == 0 and not (cluster.is_served or self.is_elastic):
             self._create_lr_file()
         every, there = f"//{addresses.EVERY}:", f"//{self._scheduler.scheduler_host}:"
-        endpoints = [
-            endpoint.replace(every, there) or self._scheduler.endpoint
-            for _, endpoint in start["servers"]
-        ]
+        endpoints = [each.replace(every, there) or self._scheduler.endpoint for each in offered]
         sockets.require_descriptors(self.label, 4 * len(endpoints))
         timeout = self._settings.peer_timeout
-        self._callers = [Caller(self._sockets, each, timeout, data=True) for each in endpoints]
+        # A worker that has been given up for lost might still read blocks that are in use again.
+        takes_lanes = self._settings.shares_memory and not self.is_elastic
+        entry = control.encode({"type": "enter", "job": start["job"], "rank": self.rank_info.rank})
+        for server, (endpoint, key) in enumerate(zip(endpoints, keys, strict=True)):
+            if takes_lanes and (lane := self._lanes.dial(lanes[server])):
+                self._nearby[server] = lane
+                log.debug("%s shares memory with %s", self.label, self.servers[server])
+            else:
+                own = bytes.fromhex(key)
+                self._callers[server] = Caller(self._sockets, endpoint, timeout, data=True, key=own)
+            (self._nearby.get(server) or self._callers[server]).send(entry)
         # On one host a server can always be reached, though worker 0's GIL may delay it.
-        self._greet(start["job"], endpoints, self._settings.timeout if cluster.label else timeout)
+        self._await_servers(endpoints, self._settings.timeout if cluster.label else timeout)
 
     def place(self, requests: list[PlacementRequest]) -> None:
         batch: list[PlacementRequest] = []
@@ -88,9 +99,12 @@ class ZmqWorkerLink:
             return self._lr_readers
         return frozenset()
 
+    def allocate(self, server: int, size: int) -> memoryview:
+        return self._lanes.allocate(size) if server in self._nearby else room(size)
+
     def send(self, server: int, data: Bytes) -> None:
         self.progress.sent_bytes += len(data)
-        self._callers[server].send(data)
+        (self._nearby.get(server) or self._callers[server]).send(data)
 
     def poll(self, seconds: float) -> list[Message | Placement]:
         events, self._early = self._early, []
@@ -99,19 +113,19 @@ class ZmqWorkerLink:
             events += [Placement(*fields) for fields in message.get("placements", ())]
         has_moved = self._reconnections != self._scheduler.connections
         self._reconnections = self._scheduler.connections
-        for server, caller in enumerate(self._callers):
+        for server, caller in self._callers.items():
             if has_moved:
                 caller.doubt()
-            for data in caller.read(ready):
-                self.progress.received_bytes += len(data)
-                events.append(Message(server, data))
-            if caller.loss:
-                raise self._lost(
-                    f"{self.servers[server]} {caller.loss}, on its link to {self.label}"
-                )
+            events += self._taken(server, caller.read(ready), caller.loss)
+        for server, lane in self._nearby.items():
+            if lane.fd in ready:
+                received = lane.read()
+                loss = "died: its connection closed" if lane.is_closed else None
+                events += self._taken(server, received, loss)
         if (now := time.monotonic()) >= self._next_report:
             self._next_report = now + _REPORT_SECONDS
             self._scheduler.send({"type": "progress", "figures": self.progress.figures()})
+            self._lanes.trim()
         return events
 
     def wake(self) -> None:
@@ -130,7 +144,15 @@ class ZmqWorkerLink:
             self._lr_address.remove()
         if self._lr_file:
             self._lr_file.close()
+        self._nearby.clear()
+        self._lanes.close()
         self._scheduler.close()
+
+    def _taken(self, server: int, received: list[memoryview], loss: str | None) -> list[Message]:
+        if loss:
+            raise self._lost(f"{self.servers[server]} {loss}, on its link to {self.label}")
+        self.progress.received_bytes += sum(map(len, received))
+        return [Message(server, data) for data in received]
 
     def _hear_scheduler(self, ready: dict[object, int]) -> list[Control]:
         return self._scheduler.read(ready)
@@ -155,9 +177,7 @@ class ZmqWorkerLink:
         except OSError as error:
             log.warning("cannot create lr.s (%s), so the lr travels with each push", error)
 
-    def _greet(self, job: str, endpoints: list[str], patience: float) -> None:
-        for caller in self._callers:
-            caller.send(control.encode({"type": "enter", "job": job, "rank": self.rank_info.rank}))
+    def _await_servers(self, endpoints: list[str], patience: float) -> None:
         silent, early = set(range(len(endpoints))), []
         # Longer than the scheduler takes to notice a frozen server, which is the likelier cause.
         deadline = time.monotonic() + patience + 4

@@ -18,6 +18,7 @@ from bpscompress.exchange.signature import SUM, Signature
 from bpscompress.settings import Cluster
 from bpscompress.transport import control
 from bpscompress.transport.elastic import ElasticMembership
+from bpscompress.transport.link import room
 from bpscompress.transport.mail import WINDOW_BYTES, Mail
 
 SEEDS = range(300)
@@ -183,7 +184,7 @@ def test_each_round_averages_those_that_pushed_before_they_dropped_out(spec):
                 ended += aggregator.leave(rank)
                 continue
             partition = Partition(signature.layout, index, "portable", rank)
-            payload = wire.allocate(partition.payload_size)
+            payload = room(partition.payload_size)
             partition.encode(np.full(2, values[rank]), payload, None)
             message = wire.header(wire.DEFINE, len(signature.encoded)) + signature.encoded
             message += wire.header(wire.PUSH, len(payload), 0, index, lr=weights[rank]) + payload

@@ -12,6 +12,7 @@ from bpscompress.exchange import wire
 from bpscompress.exchange.aggregator import Aggregator
 from bpscompress.exchange.signature import SUM, Signature
 from bpscompress.settings import Cluster
+from bpscompress.transport.link import room
 from bpscompress.transport.membership import Membership
 from reference import Exchange, gradient
 
@@ -46,7 +47,7 @@ class Rounds:
     def push_one(self):
         rank, tensor, index, turn = self.ready.pop(self.random.randrange(len(self.ready)))
         partition = self.partitions[rank, tensor, index]
-        payload = wire.allocate(partition.payload_size)
+        payload = room(partition.payload_size)
         partition.encode(gradient(SIZE, rank, tensor, turn)[partition.span], payload, None)
         message = wire.header(wire.PUSH, len(payload), tensor, index, turn) + payload
         self.sent.append((rank, message))

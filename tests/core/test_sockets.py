@@ -8,7 +8,7 @@ import zmq
 
 from bpscompress import JobError, _limits
 from bpscompress.transport import sockets
-from bpscompress.transport.stream import Stream
+from bpscompress.transport.stream import Stream, cut
 
 
 @pytest.fixture
@@ -31,9 +31,9 @@ def test_a_read_ends_with_the_message_that_fills_its_room_and_loses_none(pair):
 @pytest.mark.parametrize("length", [0, 16_383, 16_384, 16_385, 32_768, 1_000_001])
 def test_a_long_message_is_cut_to_fit_and_put_together_again(pair, length):
     (sender, receiver), data = pair, os.urandom(length)
-    here, there = Stream(data=False), Stream(data=False)
-    for message in (data, sockets.framed(data), b"next"):
-        assert all(sockets.send(sender, piece) for piece in here.cut(message))
+    there = Stream(data=False)
+    for message in (data, memoryview(data), b"next"):
+        assert all(sockets.send(sender, piece) for piece in cut(message, data=False))
     received = [[frame.buffer for frame in frames] for frames in sockets.receive(receiver)]
     assert max(len(frame) for frames in received for frame in frames) <= 16_384
     wholes = [there.add(frames) for frames in received]
@@ -62,7 +62,9 @@ def test_whenever_the_line_breaks_each_message_arrives_once_and_in_order():
             action = rng.choice("sssddddrb") if turn < 200 else "D"
             if action == "s":
                 sent[own].append(rng.randbytes(rng.choice([0, 5, 40_000])))
-                lines[own] += ends[own].cut(sent[own][-1])
+                for piece in cut(sent[own][-1], data=False):
+                    ends[own].keep(piece)
+                    lines[own].append(piece)
             elif action == "r":
                 lines[own].append(ends[own].receipt())
             elif action == "b":

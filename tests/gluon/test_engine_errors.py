@@ -24,7 +24,7 @@ def test_the_list_of_errors_does_not_move_while_the_engine_may_search_it(alone: 
     mx.nd.waitall()
     address, _ = listed_errors()
     pipeline = default_job().engine.pipeline
-    pipeline.hold()
+    pipeline.hold.begin()
     arrays = [bps.allreduce_(mx.nd.ones(1), name=f"w{i}") for i in range(300)]
     pipeline.abort("gave up")
     for array in arrays:
