@@ -7,8 +7,8 @@ import pytest
 from hypothesis import settings
 
 import bpscompress as bps
-from forked import IN_TORCH_GROUP, WITH_SERVERS, run_forked
-from jobs import Cluster, Jobs
+from forked import IN_TORCH_GROUP, TORCH_APART, WITH_SERVERS, run_forked
+from jobs import APART, Cluster, Jobs
 from ranks import Ranks
 from sites import Site
 
@@ -57,7 +57,7 @@ def alone(monkeypatch):
 
 
 def with_servers(way, jobs):
-    return partial(run_forked, jobs) if way == "forked" else jobs.run
+    return partial(run_forked, jobs) if way == "forked" else partial(jobs.run, **APART)
 
 
 @pytest.fixture(params=WITH_SERVERS)
@@ -66,11 +66,12 @@ def run(request, jobs):
     return with_servers(request.param, jobs)
 
 
-@pytest.fixture(params=[*WITH_SERVERS, pytest.param("torch", marks=IN_TORCH_GROUP)])
+@pytest.fixture(params=[*WITH_SERVERS, pytest.param("torch", marks=IN_TORCH_GROUP), TORCH_APART])
 def backend(request, jobs):
     """Runs a function on so many workers, under each backend in turn."""
-    if request.param == "torch":
-        return request.getfixturevalue("two").run
+    if request.param.startswith("torch"):
+        variables = APART if request.param == "torch, apart" else {}
+        return partial(request.getfixturevalue("two").run, **variables)
     run = with_servers(request.param, jobs)
     return lambda work, size, **more: run(work, size, 2, **{"BYTEPS_MIN_COMPRESS_BYTES": 0} | more)
 

@@ -15,9 +15,11 @@ import pytest
 from bpscompress.runtime import roles
 from jobs import WORKER, slow, wait_until
 
-# The fixtures `run` and `backend` fork a job, and in the slow tier they also use the launcher.
+# The fixtures `run` and `backend` fork a job, and in the slow tier they also use the launcher,
+# with the network in place of shared memory.
 WITH_SERVERS = ["forked", slow("faults", "launched")]
 IN_TORCH_GROUP = pytest.mark.xdist_group("torch")
+TORCH_APART = pytest.param("torch, apart", marks=[IN_TORCH_GROUP, pytest.mark.slow("faults")])
 torch_is_slow = pytest.mark.parametrize(
     "backend",
     [*WITH_SERVERS, pytest.param("torch", marks=[IN_TORCH_GROUP, pytest.mark.slow("faults")])],

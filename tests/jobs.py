@@ -45,6 +45,9 @@ needs_namespaces = pytest.mark.skipif(
     reason="this platform has no user namespaces",
 )
 
+# Processes then use the network, as those of separate hosts do.
+APART = {"BPSCOMPRESS_SHARED_MEMORY": "0"}
+
 
 def slow(group, *values):
     """A case of a parametrized test that belongs to a group of slow tests."""
@@ -169,6 +172,7 @@ class Cluster:
             "DMLC_PS_ROOT_PORT": free_port(),
             "DMLC_NUM_WORKER": 2,
             "DMLC_NUM_SERVER": 1,
+            **APART,
         }
 
     def __enter__(self):

@@ -16,6 +16,7 @@ class Proxy:
         self._listener = None
         self.connections = self.carried_back = 0
         self.stall_after = math.inf  # so many bytes have come back from the target
+        self.edit = lambda data, is_back: data  # what passes, for what has come
         self.start()
 
     def __enter__(self):
@@ -93,7 +94,7 @@ class Proxy:
                     self.stall()
                 self._flowing.wait()
                 if pair not in self._dead:
-                    sink.sendall(data)
+                    sink.sendall(self.edit(data, source is pair[1]))
         self._flowing.wait()
         if pair not in self._dead:
             with contextlib.suppress(OSError):

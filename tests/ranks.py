@@ -14,7 +14,7 @@ from contextlib import redirect_stdout, suppress
 
 import cloudpickle
 
-from jobs import MODULE_FOLDERS, ROOT, TESTS, free_port
+from jobs import APART, MODULE_FOLDERS, ROOT, TESTS, free_port
 
 
 def variables_for(size, port=None):
@@ -53,7 +53,7 @@ class Ranks:
         variables = {"BPSCOMPRESS_TIMEOUT": 60, "BYTEPS_MIN_COMPRESS_BYTES": 0} | variables
         processes, places = self._processes[:size], self._places(size)
         if hosts:
-            places = [a | b for a, b in zip(places, _on_hosts(hosts), strict=True)]
+            places = [a | b | APART for a, b in zip(places, _on_hosts(hosts), strict=True)]
         try:
             for process, place in zip(processes, places, strict=True):
                 cloudpickle.dump((function, place | variables), process.stdin)

@@ -121,6 +121,7 @@ def work(args: argparse.Namespace, text: str, seed: int, rank: int, interface: s
 def measure(args: argparse.Namespace, method: str, seed: int) -> list[Record]:
     """The points of one run. The last also has its bytes."""
     points: list[Record] = []
+    os.environ["BPSCOMPRESS_SHARED_MEMORY"] = "0"  # or the bytes would miss the interface
     servers = args.servers * method.startswith("local")
     workers = 1 if method == "alone" else args.workers
     with cluster(args.link, workers, servers, round_trip=args.round_trip / 1000) as hosts:

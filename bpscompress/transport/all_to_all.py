@@ -260,7 +260,7 @@ class _AllToAllEnd(End[Item]):
 
     def _close(self) -> None:
         if self._side:
-            self._side.lanes.close()
+            self._side.close()
 
 
 class AllToAllWorkerLink(_AllToAllEnd[Message | Placement | Departure]):

@@ -34,6 +34,10 @@ class Side:
                 self.lanes.trim()
                 return messages
 
+    def close(self) -> None:
+        self.by_rank = {}
+        self.lanes.close()
+
     def _watch(self, fd: int, events: int) -> None:
         if events:
             self._poller.register(fd, events)
@@ -66,5 +70,5 @@ class Mesh:
         return all_agree(not names)
 
     def close(self) -> None:
-        self.worker.lanes.close()
-        self.server.lanes.close()
+        self.worker.close()
+        self.server.close()

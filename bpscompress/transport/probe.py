@@ -10,7 +10,11 @@ Listener = Literal["with a secret", "without a secret", "something else", "silen
 
 # A ZMTP signature and major version, to which a ZeroMQ socket replies with its mechanism.
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03"
-_MECHANISMS: dict[bytes, Listener] = {b"CURVE": "with a secret", b"NULL": "without a secret"}
+_MECHANISMS: dict[bytes, Listener] = {
+    b"CURVE": "with a secret",
+    b"PLAIN": "with a secret",  # a server's own port
+    b"NULL": "without a secret",
+}
 
 
 def probe(endpoint: str, seconds: float) -> Listener:

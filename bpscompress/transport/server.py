@@ -61,7 +61,7 @@ class ZmqServerLink:
                 self._board, where.wake_server, endpoint = where, self.wake, ""
             else:
                 endpoint = self._listen(settings, cluster, where)
-                if settings.shares_memory:
+                if settings.shares_memory and not (where and where.public_host):
                     self._lanes.listen()
             start = self._scheduler.join(
                 "server", endpoint=endpoint, key=self._key.hex(), lanes=self._lanes.address

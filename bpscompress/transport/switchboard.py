@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import zmq
+
 from .._errors import JobError
 from .._log import log
 from . import control, line, sockets
@@ -61,7 +63,7 @@ class Switchboard:
         for peer, *frames in sockets.receive(self._socket, most, room):
             received = [*map(sockets.kept, frames)]
             if (found := self._by_peer.get(peer.bytes)) is None:
-                self._answer(peer.bytes, received, sockets.descriptor_of(frames[0]))
+                self._answer(peer.bytes, received, frames[0])
                 continue
             if (piece := found.stamps.opened(received)) is None:
                 self._hang_up_on(found)
@@ -172,7 +174,7 @@ class Switchboard:
         if found.line:
             found.line.hang_up()
 
-    def _answer(self, peer: bytes, frames: Sequence[memoryview], fd: int) -> None:
+    def _answer(self, peer: bytes, frames: Sequence[memoryview], hello: zmq.Frame) -> None:
         """A connection's first message says whose it is. Anything else is ignored."""
         stamps = self._sealer.answered_line(frames)
         first = stamps.opened(frames) if len(frames[-1]) < _HELLO_BYTES else None
@@ -197,12 +199,12 @@ class Switchboard:
                     with suppress(JobError):
                         found.stream.confirm(received)
                         found.attempt, found.stamps = attempt, stamps
-                        self._put_through(found, peer, fd, port)
+                        self._put_through(found, peer, hello, port)
 
-    def _put_through(self, found: _Conversation, peer: bytes, fd: int, port: int) -> None:
+    def _put_through(self, found: _Conversation, peer: bytes, hello: zmq.Frame, port: int) -> None:
         self._by_peer.pop(found.peer, None)
         self._by_token[found.token] = self._by_peer[peer] = found
-        found.peer, found.line = peer, Line(fd)
+        found.peer, found.line = peer, Line(fd := sockets.descriptor_of(hello))
         found.is_direct = found.line.peer_port == port
         found.heard, found.closed_at = time.monotonic(), None
         if self._door:

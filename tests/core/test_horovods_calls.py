@@ -12,6 +12,7 @@ import bpscompress as bps
 from bpscompress.frontend import horovod as hvd
 from bpscompress.frontend.collectives import Reduction, start_allgather, start_alltoall
 from bpscompress.frontend.process_sets import members
+from bpscompress.transport.lanes import Lane
 from bpscompress.transport.worker import ZmqWorkerLink
 from forked import run_forked
 from reference import CODECS, STATEFUL, Exchange, gradient
@@ -143,27 +144,27 @@ def test_other_calls_than_sums_fail_while_a_worker_has_joined(backend):
 def test_a_worker_that_is_still_greeting_the_servers_hears_who_has_joined(jobs, late_for):
     def work():
         def slowly(link, *arguments):
-            second = link._callers[1]
-            usual = second.send
-            if late_for == "the first server":
-                time.sleep(0.5)
-            else:
-                poll, due = link.poll, time.monotonic() + 0.5
-                second.send = held.append
+            poll, due = link.poll, time.monotonic() + 0.5
 
-                def poll_and_send_late(seconds):
-                    if held and time.monotonic() > due:
-                        second.send = usual
-                        usual(held.pop())
-                    return poll(seconds)
+            def poll_and_enter_late(seconds):
+                while held and time.monotonic() > due:
+                    send(*held.pop())
+                return poll(seconds)
 
-                link.poll = poll_and_send_late
+            time.sleep(0.5 * (late_for == "the first server"))
+            link.poll, Lane.send = poll_and_enter_late, send
             greet(link, *arguments)
 
-        rank, greet, held = bps.rank(), ZmqWorkerLink._greet, []
+        def send_unless_second(lane, entry):
+            entered.append(lane)
+            held.append((lane, entry)) if len(entered) == 2 else send(lane, entry)
+
+        send, entered = Lane.send, []
+        rank, greet, held = bps.rank(), ZmqWorkerLink._await_servers, []
         bps.shutdown()
         if rank:
-            ZmqWorkerLink._greet = slowly
+            ZmqWorkerLink._await_servers = slowly
+            Lane.send = send_unless_second if late_for == "the second server" else send
         bps.init()
         assert not rank or reduce(1.0, hvd.Sum) == 1
         return hvd.join()

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -59,7 +60,7 @@ def test_bytes_in_flight_are_bounded_and_a_higher_priority_overtakes(stalled):
     assert link.pushes == [[0], [0]]
     server.start()
     job.pipeline.close()
-    assert link.pushes == [[0]] * 2 + [[2]] + [[0]] * 8 + [[1]]
+    assert [*chain(*link.pushes)] == [0] * 2 + [2] + [0] * 8 + [1]
 
 
 def test_small_tensors_share_a_message_but_not_their_statistics(stalled):

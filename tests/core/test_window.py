@@ -29,3 +29,11 @@ def test_it_keeps_the_link_busy_and_holds_no_more_than_two_round_trips(speed, ro
     times = [seconds_for(messages, window, speed, round_trip, 1000.0 * i) for i in range(3)]
     assert times[-1] == pytest.approx(messages * MESSAGE / speed + round_trip, 0.01)
     assert window.size <= max(LEAST, 2 * (speed * round_trip + MESSAGE))
+
+
+@pytest.mark.parametrize(
+    ("speed", "expected"), [(12.5e6, 1 << 18), (125e6, 1 << 18), (1.25e9, 1 << 20)]
+)
+def test_messages_grow_only_on_a_fast_link(speed, expected):
+    seconds_for(400, window := Window(LEAST), speed, 0.0001, 0)
+    assert window.message_bytes == expected

@@ -84,6 +84,19 @@ def test_a_peer_that_is_killed_or_frozen_is_named_by_all_others(cluster, name, m
     assert_the_others_name(name, moment, cluster, roles)
 
 
+@pytest.mark.parametrize(
+    ("name", "moment", "number"),
+    in_tiers(
+        product(NAMES, MOMENTS[1:], [signal.SIGKILL, signal.SIGSTOP]),
+        quick=[("server 0", "in mid-round", signal.SIGKILL)],
+    ),
+)
+def test_also_where_they_share_memory(cluster, name, moment, number):
+    cluster.variables["BPSCOMPRESS_SHARED_MEMORY"] = 1
+    test_a_peer_that_is_killed_or_frozen_is_named_by_all_others(cluster, name, moment, number)
+    assert "shares memory with server 0" in cluster.roles[-1].output
+
+
 @needs_namespaces
 @pytest.mark.parametrize(
     ("name", "moment"), in_tiers(product(NAMES, MOMENTS), quick=[("server 0", "in mid-round")])

@@ -21,7 +21,8 @@ from bpscompress import _limits
 from bpscompress.exchange import wire
 from bpscompress.exchange.aggregator import Aggregator
 from bpscompress.transport import control, sockets
-from jobs import BPSCOMPRESS, assert_all_fail, processes_using, slow, wait_until
+from jobs import BPSCOMPRESS, assert_all_fail, free_port, processes_using, slow, wait_until
+from proxy import Proxy
 
 SECRET = "correct horse battery"
 HELLO = control.encode(
@@ -38,6 +39,13 @@ def count_until_told():
     print("training", flush=True)
     while not bps.push_pull(np.array([os.path.exists("stop")], "i4"), "stop", False):
         assert (bps.push_pull(np.full(1000, 1.0 + bps.rank()), "w", False) == 3).all()
+
+
+def greeting(mechanism):
+    return b"\xff" + bytes(8) + b"\x7f\x03\x01" + mechanism.ljust(52, b"\0")
+
+
+GREETINGS = greeting(b"CURVE"), greeting(b"PLAIN")  # for the scheduler's port, and for a server's
 
 
 def running_job(cluster):
@@ -80,7 +88,7 @@ def test_without_the_secret_nobody_gets_an_answer_or_has_an_effect(cluster):
         *(control.encode({"type": kind, "reason": "x", "rank": 0}) for kind in kinds),
     ]
 
-    def answers(port, keys):
+    def answers(port, keys, password=None):
         with zmq.Context() as context, context.socket(zmq.DEALER) as caller:
             caller.linger = 0
             if keys:
@@ -88,6 +96,8 @@ def test_without_the_secret_nobody_gets_an_answer_or_has_an_effect(cluster):
                     public,
                     keys,
                 )
+            if password:
+                caller.plain_username, caller.plain_password = b"worker", password
             caller.connect(f"tcp://127.0.0.1:{port}")
             for message in [*messages, wire.header(wire.PUSH), b""]:
                 with contextlib.suppress(zmq.Again):
@@ -95,6 +105,7 @@ def test_without_the_secret_nobody_gets_an_answer_or_has_an_effect(cluster):
             return caller.poll(30_000 if keys is own else 300)
 
     assert not any(answers(port, keys) for port in ports for keys in (None, zmq.curve_keypair()))
+    assert not answers(ports[1], None, SECRET.encode())
     assert answers(ports[0], own)
     assert_it_ends_well(cluster, roles)
 
@@ -129,17 +140,80 @@ def test_with_a_secret_the_wire_does_not_show_what_is_said(cluster, secret):
     assert (b"confidential" in seen) == (secret is None)
 
 
+@contextlib.contextmanager
+def behind_a_relay(cluster, work, edit):
+    """A job whose workers reach their server through `edit`. Gives the server's own port."""
+    with Proxy(port := free_port()) as relay:
+        relay.edit = edit
+        options = "--port", str(port), "--public-address", f"localhost:{relay.port}"
+        cluster.scheduler()
+        cluster.start([BPSCOMPRESS, "server", *options], DMLC_ROLE="server")
+        for rank in range(2):
+            cluster.worker(work, rank)
+        yield port
+        assert [role.wait(60) for role in cluster.roles] == [0] * 4
+
+
+def exchange_words():
+    values = np.frombuffer(b"gradient" * 500_000, "f4")
+    for _ in range(3):
+        np.testing.assert_array_equal(bps.push_pull(values.copy(), "confidential"), values)
+
+
+@pytest.mark.parametrize("secret", [None, SECRET])
+def test_nor_does_the_wire_to_a_server(cluster, secret):
+    seen = {False: bytearray(), True: bytearray()}
+    cluster.variables |= security(secret)
+    with behind_a_relay(cluster, exchange_words, lambda data, way: seen[way].extend(data) or data):
+        pass
+    assert all(len(each) > 24e6 for each in seen.values())
+    shown = b"confidential" in seen[False], *(b"gradient" in each for each in seen.values())
+    assert shown == (secret is None,) * 3
+
+
+@pytest.mark.parametrize("is_back", [False, True])
+def test_a_payload_that_is_altered_on_its_way_is_sent_again(cluster, is_back):
+    spoilt = []
+
+    def spoil(data, way):
+        if way != is_back or len(data) < 60_000 or spoilt:
+            return data
+        spoilt.append(data)
+        return data[:30_000] + bytes([data[30_000] ^ 1]) + data[30_001:]
+
+    cluster.variables |= security(SECRET)
+    with behind_a_relay(cluster, exchange_words, spoil):
+        pass
+    assert "altered on its way" in "".join(role.output for role in cluster.roles)
+
+
+def test_a_recording_of_a_workers_connection_gets_no_welcome(cluster):
+    recordings = {}
+
+    def record(data, is_back):
+        if not is_back:
+            recordings.setdefault(threading.get_ident(), []).append(data)
+        return data
+
+    cluster.variables |= security(SECRET)
+    with behind_a_relay(cluster, count_until_told, record) as port:
+        cluster.roles[2].wait_for("training")
+        for recording in [*recordings.values()]:
+            with socket.create_connection(("127.0.0.1", port), 20) as caller:
+                for data in recording[:8]:
+                    with contextlib.suppress(ConnectionError):
+                        caller.sendall(data)
+                    select.select([], [], [], 0.02)
+                with pytest.raises(ConnectionError):  # as for any stranger who talks
+                    caller.sendall((b"\x03" + struct.pack(">Q", 60_000) + bytes(60_000)) * 1000)
+        (cluster.jobs.cwd / "stop").touch()
+
+
 @pytest.mark.parametrize("secret", [slow("faults", None), SECRET])
 def test_junk_on_the_schedulers_and_the_servers_port_disturbs_nothing(cluster, secret):
     cluster.variables |= security(secret)
     roles, ports = running_job(cluster)
     rng = random.Random(0)
-    greeting = (
-        b"\xff" + bytes(8) + b"\x7f\x03\x01" + (b"CURVE" if secret else b"NULL").ljust(52, b"\0")
-    )
-    huge = [greeting + b"\x06" + struct.pack(">Q", size) for size in (7 << 30, 2**63)]
-    raw = [b"", b"GET / HTTP/1.1\r\n\r\n", greeting, *huge]
-    raw += [start + rng.randbytes(rng.randrange(300)) for start in [b"", b"\xff", greeting] * 20]
     join = {"role": "worker", "release": bps.__version__, "host": "", "pid": 1, "machines": 2}
     framed = [
         b"",
@@ -156,7 +230,10 @@ def test_junk_on_the_schedulers_and_the_servers_port_disturbs_nothing(cluster, s
     ]
     with contextlib.ExitStack() as stack:
         context = stack.enter_context(zmq.Context())
-        for port in ports:
+        for port, own in zip(ports, GREETINGS if secret else [greeting(b"NULL")] * 2, strict=True):
+            huge = [own + b"\x06" + struct.pack(">Q", size) for size in (7 << 30, 2**63)]
+            raw = [b"", b"GET / HTTP/1.1\r\n\r\n", own, *huge]
+            raw += [start + rng.randbytes(rng.randrange(300)) for start in [b"", b"\xff", own] * 20]
             for junk in raw:
                 caller = stack.enter_context(socket.create_connection(("127.0.0.1", port), 20))
                 caller.sendall(junk)
@@ -201,18 +278,15 @@ def accepted_bytes(port, start, piece, most=100 << 20):
     return sent
 
 
-CURVE_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"CURVE".ljust(52, b"\0")
-
-
 def test_a_stranger_cannot_fill_memory_with_a_long_frame_or_with_many(cluster):
     listeners, ports = waiting_or_running_job(cluster, running=True)
     before = [peak_megabytes(role) for role in listeners]
     old_greeting, zeros = b"\xff" + bytes(8) + b"\x7f\x01\x05\0\0", bytes(1 << 16)
     lengths = [60 << 20, 5 << 30, _limits.DATA_PIECE_BYTES]
-    floods = [(CURVE_GREETING + b"\x06" + struct.pack(">Q", n), zeros) for n in lengths]
-    for start in (CURVE_GREETING, old_greeting):  # each frame says that another follows
-        floods.append((start, b"\x03" + struct.pack(">Q", 8000) + bytes(8000)))
-    for port in ports:
+    for port, own in zip(ports, GREETINGS, strict=True):
+        floods = [(own + b"\x06" + struct.pack(">Q", n), zeros) for n in lengths]
+        for start in (own, old_greeting):  # each frame says that another follows
+            floods.append((start, b"\x03" + struct.pack(">Q", 8000) + bytes(8000)))
         for flood in floods:
             assert accepted_bytes(port, *flood) < 20 << 20  # most of it lies in TCP's buffers
     for role, peak in zip(listeners, before, strict=True):
@@ -227,11 +301,11 @@ def test_nor_with_many_connections_that_each_hold_back_the_end_of_a_frame(cluste
     before = [peak_megabytes(role) for role in listeners]
     lengths = _limits.CONTROL_PIECE_BYTES, _limits.DATA_PIECE_BYTES
     with contextlib.ExitStack() as stack:
-        for port, length in zip(ports, lengths, strict=True):
+        for port, length, own in zip(ports, lengths, GREETINGS, strict=True):
             for _ in range(100):
                 caller = stack.enter_context(socket.create_connection(("127.0.0.1", port), 20))
                 with contextlib.suppress(ConnectionError):
-                    caller.sendall(CURVE_GREETING + b"\x06" + struct.pack(">Q", length))
+                    caller.sendall(own + b"\x06" + struct.pack(">Q", length))
                     caller.sendall(bytes(length - 1))
                     while length > 1 << 20 and caller.recv(4096):
                         pass  # until the server hangs up

@@ -15,7 +15,16 @@ import pytest
 import bpscompress as bps
 from bpscompress.bench.network import network
 from interrupting import contents_of
-from jobs import BIN, BPSCOMPRESS, ROOT, assert_all_fail, free_port, needs_namespaces, wait_until
+from jobs import (
+    APART,
+    BIN,
+    BPSCOMPRESS,
+    ROOT,
+    assert_all_fail,
+    free_port,
+    needs_namespaces,
+    wait_until,
+)
 from ranks import output_of, variables_for
 from reference import CODECS, STATEFUL, gradient
 from rounds import SIZE, SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
@@ -29,8 +38,12 @@ def torchrun(ranks, *options, host="127.0.0.1", port=None):
     return [BIN / "torchrun", f"--nproc-per-node={ranks}", *meeting, *options, "--no-python"]
 
 
-def test_every_codec_follows_the_arithmetic_in_any_order_of_submission(two):
-    assert_all_codecs_follow_the_arithmetic(two.run(all_codecs, 3, **SMALL_PARTITIONS))
+near_and_apart = pytest.mark.parametrize("way", [{}, APART], ids=["near", "apart"])
+
+
+@near_and_apart
+def test_every_codec_follows_the_arithmetic_in_any_order_of_submission(two, way):
+    assert_all_codecs_follow_the_arithmetic(two.run(all_codecs, 3, **SMALL_PARTITIONS | way))
 
 
 def test_a_rank_that_waits_for_its_kernels_goes_on_when_they_are_done(two):
@@ -45,7 +58,7 @@ def test_a_rank_that_waits_for_its_kernels_goes_on_when_they_are_done(two):
                 sums.append(bps.push_pull(np.ones(1), "second", average=False) + first.wait()[0])
         return np.ravel(sums).tolist()
 
-    assert two.run(work, BPSCOMPRESS_TIMEOUT=20) == [[3] * 4] * 2
+    assert two.run(work, BPSCOMPRESS_TIMEOUT=20, **APART) == [[3] * 4] * 2
 
 
 @pytest.mark.slow("pytorch")
@@ -80,7 +93,8 @@ def test_ranks_that_disagree_all_hear_both_sides(two):
         assert re.search(r"disagree on 'w'.*\(5,\).*\(6,\)", text, re.DOTALL), text
 
 
-def test_a_rank_that_leaves_waits_for_nobody_and_the_others_keep_their_results(two, tmp_path):
+@near_and_apart
+def test_a_rank_that_leaves_waits_for_nobody_and_the_others_keep_their_results(two, tmp_path, way):
     def work():
         handles = [bps.push_pull_async(np.ones(2_000_000, "f4"), str(i), False) for i in range(5)]
         if (rank := bps.rank()) == 1:
@@ -92,7 +106,7 @@ def test_a_rank_that_leaves_waits_for_nobody_and_the_others_keep_their_results(t
                 bps.push_pull(np.ones(1), "late")
         return [float(handle.wait().min()) for handle in handles]
 
-    assert two.run(work, 3) == [[3] * 5] * 3
+    assert two.run(work, 3, **way) == [[3] * 5] * 3
 
 
 @pytest.mark.slow("pytorch")
@@ -107,7 +121,8 @@ def test_a_rank_that_holds_the_gil_is_waited_for(two):
 
 @pytest.mark.slow("pytorch")
 @pytest.mark.parametrize(("number", "timeout"), [(signal.SIGKILL, 120), (signal.SIGSTOP, 12)])
-def test_a_rank_that_is_killed_or_frozen_is_named_by_the_others(cluster, number, timeout):
+@near_and_apart
+def test_a_rank_that_is_killed_or_frozen_is_named_by_the_others(cluster, number, timeout, way):
     def work():
         bps.barrier()
         if bps.rank() == 1:
@@ -115,7 +130,10 @@ def test_a_rank_that_is_killed_or_frozen_is_named_by_the_others(cluster, number,
         while True:
             bps.push_pull(np.ones(10), "w")
 
-    cluster.variables, command = {"BPSCOMPRESS_TIMEOUT": timeout}, cluster.jobs.worker_command(work)
+    cluster.variables, command = (
+        {"BPSCOMPRESS_TIMEOUT": timeout} | way,
+        cluster.jobs.worker_command(work),
+    )
     ranks = [cluster.start(command, **own) for own in variables_for(3)]
     assert_all_fail(ranks[::2], "worker 1 (", f"pid {ranks[1].pid}) died")
 

@@ -7,7 +7,7 @@ import pytest
 
 import bpscompress as bps
 from bpscompress.transport import sealing
-from jobs import assert_all_fail
+from jobs import APART, assert_all_fail
 from ranks import variables_for
 from rounds import SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
 
@@ -31,7 +31,7 @@ def on_the_wire(watch):
 
 @pytest.mark.slow("pytorch")
 def test_every_codec_follows_the_arithmetic(two):
-    results = two.run(all_codecs, 3, BPSCOMPRESS_SECRET=SECRET, **SMALL_PARTITIONS)
+    results = two.run(all_codecs, 3, BPSCOMPRESS_SECRET=SECRET, **SMALL_PARTITIONS | APART)
     assert_all_codecs_follow_the_arithmetic(results)
 
 
@@ -45,7 +45,7 @@ def test_the_wire_shows_no_payload_object_or_name(two, secret):
             bps.barrier()
         return [word in seen for word in (b"gradient", b"tensor's name", b"an object")]
 
-    shown = np.any(two.run(work, BPSCOMPRESS_SECRET=secret), axis=0)
+    shown = np.any(two.run(work, BPSCOMPRESS_SECRET=secret, **APART), axis=0)
     assert shown.tolist() == [not secret] * 3
 
 
@@ -60,7 +60,7 @@ def test_no_two_jobs_send_the_same_bytes(two):
             firsts += seen[0][:24], seen[0][24:]  # the same zeros, for each rank
         return firsts
 
-    first, second = two.run(work, BPSCOMPRESS_SECRET=SECRET)
+    first, second = two.run(work, BPSCOMPRESS_SECRET=SECRET, **APART)
     assert len({*first, *second}) == 8
 
 
@@ -85,7 +85,7 @@ def test_a_message_that_is_altered_or_replayed_fails_the_job(two, sizes, replay)
             train()
         return str(caught.value)
 
-    told, _ = two.run(work, BPSCOMPRESS_SECRET=SECRET)
+    told, _ = two.run(work, BPSCOMPRESS_SECRET=SECRET, **APART)
     assert "a message from worker 1 " in told
     assert "altered, repeated or reordered" in told
 
