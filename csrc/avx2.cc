@@ -17,6 +17,8 @@ namespace bps::avx2 {
 
 BPS_VECTORS(8)
 
+constexpr bool kShuffles = true;
+
 BPS_INLINE Words choose(Ints condition, Words yes, Words no) {
   return (Words)_mm256_blendv_ps((__m256)no, (__m256)yes, (__m256)condition);
 }

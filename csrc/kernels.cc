@@ -39,6 +39,8 @@ Workspace& workspace() {
 const Kernels& kernels_of([[maybe_unused]] KernelSet set) {
 #ifdef __x86_64__
   if (set == KernelSet::avx2) return kAvx2;
+#elif defined(__aarch64__)
+  if (set == KernelSet::neon) return kNeon;
 #endif
   return kPortable;
 }
@@ -49,6 +51,8 @@ bool supported(KernelSet set) {
   if (set == KernelSet::avx2) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2");
   }
+#elif defined(__aarch64__)
+  if (set == KernelSet::neon) return true;
 #endif
   return set == KernelSet::portable;
 }

@@ -10,7 +10,7 @@ namespace bps {
 // These numbers are stored in payloads.
 enum class Type : uint8_t { float32 = 0, float16 = 1, bfloat16 = 2, float64 = 3, integer = 4 };
 
-enum class KernelSet { portable, avx2 };
+enum class KernelSet { portable, avx2, neon };
 
 // How a server may cut a payload's body, to sum it a stretch at a time while it is in the cache.
 enum class Split : uint8_t {

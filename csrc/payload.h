@@ -144,6 +144,8 @@ const Kernels& kernels_of(KernelSet set);
 extern const Kernels kPortable;
 #ifdef __x86_64__
 extern const Kernels kAvx2;
+#elif defined(__aarch64__)
+extern const Kernels kNeon;
 #endif
 
 }  // namespace bps

@@ -6,6 +6,9 @@ namespace portable {
 
 BPS_VECTORS(4)
 
+// Whether `write_lanes` beats a loop over the elements. Without a shuffle it is that loop.
+constexpr bool kShuffles = false;
+
 BPS_INLINE Words choose(Ints condition, Words yes, Words no) {
   return (yes & (Words)condition) | (no & ~(Words)condition);
 }

@@ -12,27 +12,34 @@ struct Steps {
   static BPS_INLINE Ints nearest(Floats x, float scale) { return round_even(x / scale * kMost); }
 };
 
+// Each block is taken in while the one before it is rounded. Otherwise the memory would idle during
+// the one half of the work, and the divider during the other.
 template <unsigned bits>
 bool encode_quantize(const Format& format, const Input& in, uint8_t* body, Workspace& work) {
   const Source source(in, nullptr);
   float* const residual = in.residual;
   const size_t n = format.n, block = format.block;
   float* const kept = work.x.get(block + kGroup);
+  Ints largest{};
+  const auto take_in = [&](size_t first, size_t i, size_t count) __attribute__((always_inline)) {
+    const Group x = source.take(first + i, count);
+    BPS_EACH(v) largest = larger(largest, keys_of(x.at[v]));
+    store(kept, Type::float32, i, kGroup, x);
+  };
+  bool is_in = false;
   for (size_t first = 0; first < n; first += block) {
     const size_t length = std::min(block, n - first);
-    Ints largest{};
-    BPS_FOR_GROUPS(length, {
-      const Group x = source.take(first + i, count);
-      BPS_EACH(v) largest = larger(largest, keys_of(x.at[v]));
-      store(kept, Type::float32, i, kGroup, x);
-    })
+    if (!is_in) BPS_FOR_GROUPS(length, take_in(first, i, count);)
     const uint32_t key = largest_lane(largest);
+    largest = Ints{};
     if (key >= kInfinityBits) return false;
     std::memcpy(body, &key, 4);
     body += 4;
     const float scale = key ? float_from(key) : 1;
+    is_in = first + 2 * block <= n;
     BPS_FOR_GROUPS(length, {
       Group x = load(kept, Type::float32, i, kGroup);
+      if (is_in) take_in(first + block, i, count);
       Levels levels;
       BPS_EACH(v) levels.at[v] = Steps<bits>::nearest(x.at[v], scale);
       store_levels(body, length, bits, i, count, levels);

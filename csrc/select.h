@@ -14,9 +14,6 @@ inline uint32_t key_of(float value) {
 
 BPS_INLINE int bit_length(uint64_t value) { return 64 - __builtin_clzll(value); }
 
-// Whether `write_lanes` beats a loop over the elements. Without a shuffle it is that loop.
-constexpr bool kShuffles = kLanes > 4;
-
 // Moves the keys in [least, least + span] to the front, and counts them. Most vectors have none.
 BPS_INLINE size_t keep_within(uint32_t* keys, size_t count, uint32_t least, uint32_t span) {
   size_t kept = 0, i = 0;
@@ -49,6 +46,11 @@ Cut kth_largest(uint32_t* keys, size_t count, size_t k) {
       high = key > high ? key : high;
     }
     if (low == high) return {uint32_t(low), greater};
+    if (low == 0) {  // zeros come in crowds, and counting into one bucket is slow
+      count = keep_within(keys, count, 1, kMagnitudeBits);
+      if (greater + count < k) return {0, greater + count};
+      continue;
+    }
 
     const int bits = std::clamp(bit_length(count), 4, int{kMostBits});
     const int shift = std::max(bit_length(high - low) - bits, 0);

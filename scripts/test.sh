@@ -11,6 +11,9 @@ system_packages iproute2 dataset-fashion-mnist dict-gcide
 # MPI is needed for all slow tests, for its own group, or for a test of mpirun that is named.
 needs_mpi=' --all | -m ?slow |[ ,=]mpi[ ,]|mpirun'
 [[ ! " $* " =~ $needs_mpi ]] || system_packages openmpi-bin mpich
+needs_arm=' --all | -m ?slow |[ ,=/]arm[ ,/]'
+[[ ! " $* " =~ $needs_arm || $(uname -m) != x86_64 ]] ||
+  system_packages g++-aarch64-linux-gnu qemu-user
 install_extras dev
 # Servers find a codec only by its entry point, so the example is installed as a user's would be.
 python -c 'import ternary' 2>/dev/null || pip install --quiet --no-deps --editable examples/own_codec

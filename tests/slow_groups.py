@@ -39,6 +39,7 @@ GROUPS = {
         "tests/emulation/",
         "tests/core/test_codecs.py",
     ],
+    "arm": [*KERNELS, "tests/arm/"],
     "fuzz": [*KERNELS, *ENGINE, "fuzz/", "tests/core/"],
     "packaging": [
         *KERNELS,

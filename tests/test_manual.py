@@ -103,7 +103,7 @@ def test_the_readme_has_a_script_and_a_command_that_are_tested_below():
 
 def test_the_first_pages_script_prints_what_the_page_shows(jobs):
     def wording(text):
-        text = re.sub(r"\d+\.\d+", "", text).replace("portable kernels", "avx2 kernels")
+        text = re.sub(r"\d+\.\d+|(avx2|neon|portable) kernels", "", text)
         return set(text.splitlines())
 
     output = run_first_script(jobs, FIRST_PAGE)

@@ -23,7 +23,11 @@ cdef extern from "pages.h" namespace "bps" nogil:
     void prefer_huge_pages(void*, size_t)
 
 
-cdef dict SETS = {"avx2": <int>KernelSet.avx2, "portable": <int>KernelSet.portable}
+cdef dict SETS = {
+    "avx2": <int>KernelSet.avx2,
+    "neon": <int>KernelSet.neon,
+    "portable": <int>KernelSet.portable,
+}
 cdef dict TYPES = {
     "float32": <int>Type.float32,
     "float16": <int>Type.float16,

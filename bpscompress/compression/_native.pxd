@@ -11,7 +11,7 @@ cdef extern from "payload.h" namespace "bps" nogil:
         float32, float16, bfloat16, float64, integer
 
     cdef enum class KernelSet:
-        portable, avx2
+        portable, avx2, neon
 
     cdef struct Format:
         Type values

@@ -1,7 +1,6 @@
 """One partition's rounds on the CPU: its kernel, with its momentum and residual."""
 
 import math
-import mmap
 import struct
 from collections.abc import Sequence
 from typing import SupportsFloat
@@ -9,6 +8,7 @@ from typing import SupportsFloat
 import numpy as np
 
 from .._errors import ConfigError, PayloadError
+from . import slabs
 from .dtypes import CUDA_TYPES, Array, Floats, kernel_type
 from .kernel_choice import choose_kernels, make_kernel, wire_type
 from .layout import Layout
@@ -17,7 +17,6 @@ from .user_kernel import UserKernel
 
 __all__ = ["Array", "Layout", "Partition", "checked_lr", "choose_kernels"]
 
-_OWN_PAGES_BYTES = 65536
 _ROUND = struct.Struct("<8xI")  # in a payload's header
 
 
@@ -169,12 +168,7 @@ class Partition:
         return lr_ratio(self.state.lr, lr), residual
 
     def _on_host(self, floats: Buffer | None) -> Floats:
-        if floats is not None:
-            return on_host(floats)
-        if self.sender or 4 * self.size < _OWN_PAGES_BYTES:
-            return np.zeros(self.size, np.float32)
-        # In a server's heap, residuals would cut the room for messages into many small holes.
-        return np.ndarray(self.size, np.float32, mmap.mmap(-1, 4 * self.size, mmap.MAP_PRIVATE))
+        return slabs.zeros(self.size) if floats is None else on_host(floats)
 
     def check(self, payload: memoryview) -> None:
         try:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ..device.driver import Memory
-from . import _kernels
+from . import _kernels, slabs
 from .dtypes import Floats
 
 Buffer = Floats | Memory  # float32 on the host or on a GPU
@@ -206,7 +206,7 @@ def _copied(source: Buffer | None, room: Buffer | None, copies: bool) -> Buffer 
         room.start_copy_of(source)
         return room
     if not isinstance(room, np.ndarray):
-        room = np.empty_like(source)
+        room = slabs.zeros(source.size)
     if copies:
         np.copyto(room, source)
     return room

@@ -114,7 +114,7 @@ def read_compute(environ: Mapping[str, str] | None = None, sharers: int = 1) -> 
     # The kernels wait on memory, so a few threads take all that there is to gain.
     threads = min(max(usable_cores() // sharers, 1), 4)
     return Compute(
-        kernels=variables.choice("BPSCOMPRESS_KERNELS", ("portable", "avx2")),
+        kernels=variables.choice("BPSCOMPRESS_KERNELS", ("portable", "avx2", "neon")),
         threads=variables.integer("BPSCOMPRESS_THREADS", threads, 1, MAX_THREADS),
     )
 

@@ -63,18 +63,20 @@ def test_any_finite_input_decodes_as_in_numpy_and_stays_finite(params, kernels, 
 
 
 @each_codec_at_length
-@pytest.mark.skipif("avx2" not in _kernels.available(), reason="this processor has no AVX2")
+@pytest.mark.skipif(len(_kernels.available()) < 2, reason="this processor has no AVX2 or NEON")
 @settings(max_examples=60)
 @given(data=st.data(), dtype=st.sampled_from(["float16", "float32", "float64"]))
 def test_kernel_sets_give_the_same_bytes(params, data, dtype):
     size = data.draw(st.integers(0, 300))
     params = params | data.draw(st.sampled_from([{}, STATEFUL]))
-    avx2, portable = (make(size, params, kernels, dtype=dtype) for kernels in ("avx2", "portable"))
+    fastest, portable = (
+        make(size, params, kernels, dtype=dtype) for kernels in _kernels.available()
+    )
     for lr in (0.1, 0.3, 0):
         x = data.draw(arrays(dtype, size))
-        payload = avx2.compress(x, lr)
+        payload = fastest.compress(x, lr)
         assert payload == portable.compress(x, lr)
-        assert avx2.decompress(payload).tobytes() == portable.decompress(payload).tobytes()
+        assert fastest.decompress(payload).tobytes() == portable.decompress(payload).tobytes()
 
 
 @each_codec_at_length
