@@ -1,6 +1,6 @@
 """Averages the gradients in every step."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -100,9 +100,9 @@ class GradientAveraging(Algorithm):
             wait()
         return list(waits)
 
-    def abandon(self) -> None:
+    def abandon(self, but: Container[Parameter] = ()) -> None:
         """Forgets the exchanges of a step that an exception has cut short."""
-        self.under_way = {}
+        self.under_way = {each: wait for each, wait in self.under_way.items() if each in but}
         self._low_rank.abandon()
 
     def keep(self, parameters: Iterable[Parameter]) -> None:

@@ -61,6 +61,7 @@ class Engine:
         self._earlier = Tallies({}, 0)  # of earlier formations
         self.pid = _pid
         self.resumes = 0
+        self.surrenders = 0  # how often all workers have given up the calls that not all had made
         self.lock = RLock()  # for the catalog
         self.catalog = Catalog(settings)
         self._rest = RLock()  # held while a front end reads or replaces state
@@ -195,6 +196,7 @@ class Engine:
 
         def in_step(meeting: Meeting) -> None:
             if meeting.given_up:
+                self.surrenders += 1
                 self.restart_unnamed_calls()
             work(meeting)
 

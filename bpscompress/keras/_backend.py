@@ -7,7 +7,7 @@ from typing import cast
 
 from .._errors import ConfigError
 from ._import import keras
-from ._types import Backend
+from ._types import Backend, Backward
 
 
 def tensorflow() -> Backend:
@@ -29,3 +29,11 @@ def backend() -> Backend:
     from . import _on_torch
 
     return cast(Backend, _on_torch)
+
+
+def backward() -> Backward | None:
+    if keras.backend.backend() != "torch":
+        return None
+    from . import _torch_backward
+
+    return cast(Backward, _torch_backward)

@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,15 @@ def update_replaced(optimizer: Optimizer, replacement: Replacement) -> Iterator[
         yield
     finally:
         del optimizer.__dict__[name]
+
+
+def is_in_own_train_step() -> bool:
+    """Whether Keras's own `train_step` has called `scale_loss`. No hook tells of that, and any
+    other caller might yet change its gradients in a way that leaves no trace."""
+    frame: FrameType | None = sys._getframe()
+    while frame and str(frame.f_globals.get("__name__")).startswith("bpscompress."):
+        frame = frame.f_back
+    return frame is not None and frame.f_code is keras.Model.train_step.__code__
 
 
 # An optimizer does not show the variables that it was built on.

@@ -38,6 +38,10 @@ class KerasParameter(Parameter):
         self._lr: float | None = None
         self._gradient: KerasTensor | None = None
 
+    @property
+    def variable(self) -> Variable | None:
+        return self._variable()
+
     def configure(self, settings: Mapping[str, object], rule: UpdateRule | None) -> None:
         """The variable's attributes are read again only if the general settings have changed."""
         self._rule = rule

@@ -119,3 +119,18 @@ class Backend(Protocol):
     ) -> Tensor: ...
 
     def allgather(self, tensor: Tensor, among: ProcessSet, name: str | None) -> Tensor: ...
+
+
+class Backward(Protocol):
+    """For a back end that tells of each gradient as the backward pass makes it."""
+
+    def is_next(self) -> bool:
+        """Whether the loss that is being scaled goes straight into a backward pass and `apply`."""
+
+    def watch(
+        self, variables: Sequence[Variable | None], arrived: Callable[[int, Tensor], None]
+    ) -> Callable[[], None]:
+        """`arrived` gets each gradient with its variable's index, until the result is called."""
+
+    def mark(self, gradient: Tensor) -> object:
+        """It is equal only for the same memory with the same values, while that is held."""

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import NoReturn
+from typing import NoReturn, SupportsFloat
 
 from .._errors import ConfigError
 from . import _compat, _loss_scale, _saved, _sgd
-from ._backend import backend
+from ._backend import backend, backward
 from ._gradients import Gradients, Options
 from ._import import keras
 from ._names import Names
@@ -45,7 +45,7 @@ class Exchanger:
 
     def __init__(self, inner: Optimizer, options: Options) -> None:
         names = Names()
-        self.gradients = Gradients(backend(), names, options, _sgd.update_rule(inner))
+        self.gradients = Gradients(backend(), names, options, _sgd.update_rule(inner), backward())
         self.state = self.gradients.state = WorkerState(inner, names, self.gradients.passes)
         self._is_updating = False  # with gradients that have been exchanged
         if loaded := _saved.state_of(inner):
@@ -91,13 +91,13 @@ class Exchanger:
                 self._is_updating = False
 
         self.gradients.exchange(
-            parameters,
-            gradients,
-            update,
-            outer.scale_loss(1.0),
-            inner.learning_rate if rule.follows_lr(momentum_is_taken=True) else None,
-            skips_overflows=outer is not inner,
+            parameters, gradients, update, *_scale_and_lr(outer), skips_overflows=outer is not inner
         )
+
+
+def _scale_and_lr(outer: Optimizer) -> tuple[SupportsFloat, SupportsFloat | None]:
+    follows_lr = _sgd.update_rule(inner := inner_of(outer)).follows_lr(momentum_is_taken=True)
+    return outer.scale_loss(1.0), inner.learning_rate if follows_lr else None
 
 
 class _Wrapper:
@@ -119,12 +119,19 @@ def subclass(kind: type[keras.optimizers.Optimizer], options: Options) -> type:
         plain = functools.partial(kind.apply, self)
         _exchanger_of(self).apply(self, plain, grads, trainable_variables)
 
+    def scale_loss(self: Optimizer, loss: object) -> object:
+        if passes and not isinstance(loss, float) and passes.is_next():
+            _exchanger_of(self).gradients.before_backward(*_scale_and_lr(self))
+        return kind.scale_loss(self, loss)
+
+    passes = backward()
     # A saved model names the class. Those for PyTorch alone would not load on other back ends.
     known = next(each for each in kind.__mro__ if ".backend.torch." not in each.__module__)
     members = {
         "__module__": known.__module__,
         "_bps_options": options,
         "apply": backend().uncompiled(apply),
+        **({"scale_loss": scale_loss} if passes else {}),
     }
     made = type(kind.__name__, (_Wrapper, kind), members)
     package, registered, name = keras.saving.get_registered_name(kind).rpartition(">")

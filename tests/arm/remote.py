@@ -17,7 +17,8 @@ def as_bytes(buffer):
 
 class RemoteKernel:
     def __init__(self, driver, is_neon, codec, values, n, **parameters):
-        self.payload_size = Kernel("portable", codec, values, n, **parameters).payload_size
+        here = Kernel("portable", codec, values, n, **parameters)
+        self.payload_size, self.stamp = here.payload_size, here.stamp
         numbers = is_neon, TYPES.index(values), n, *(parameters.get(x, 0) for x in PARAMETERS)
         settings = [*parameters.get("settings", ()), 0, 0, 0, 0][:4]
         self._driver, self._format = (
