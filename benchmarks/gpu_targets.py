@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 TARGETS = [
-    ("onebit", "encode", "kernels, against a += b", 0.6),
-    ("topk-1%", "encode", "kernels, against a += b", 0.3),
+    ("onebit", "encode", "kernels, against a += b", 0.7),
+    ("topk-1%", "encode", "kernels, against a += b", 0.7),
+    ("onebit", "compress", "compress(), against a += b", 0.5),
+    ("topk-1%", "compress", "compress(), against a += b", 0.5),
     ("topk-1%", "against_torch_topk", "kernels, against torch.topk", 3),
     ("onebit", "against_host", "compress(), against the host", 5),
     ("topk-1%", "against_host", "compress(), against the host", 5),

@@ -50,8 +50,9 @@ def counts(*names):
     return np.array([LIBCUDA.emulation_count(name.encode()) for name in names])
 
 
-def fail_next(name, status):
-    LIBCUDA.emulation_fail(name.encode(), status)
+def fail_next(name, status, times=1):
+    for _ in range(times):
+        LIBCUDA.emulation_fail(name.encode(), status)
 
 
 def forget_queues():

@@ -50,7 +50,8 @@ cdef Bytes bytes_of(object payload, int flags) except *:
 
 
 cdef class Queue:
-    """Its calls raise RuntimeError for an error of CUDA's, and ValueError for a damaged payload."""
+    """Its calls raise RuntimeError for an error of CUDA's, MemoryError if there is no room, and
+    ValueError for a damaged payload."""
 
     cdef NativeQueue* queue
     cdef public double seconds  # in kernels
@@ -67,17 +68,19 @@ cdef class Queue:
     def encode(self, list records):
         """Returns for each whether x was finite, and what is now owed to the residual."""
         cdef vector[Encoding] encodings = vector[Encoding](len(records))
-        cdef uintptr_t format, data, momentum, residual
+        cdef uintptr_t format, data, momentum, residual, old_momentum, old_residual
         cdef Encoding* e
         cdef Bytes room
         cdef size_t i
         for i in range(encodings.size()):
             e = &encodings[i]
             (format, data, type, payload, e.round, e.input.scale, e.input.mu, momentum,
-             e.input.ratio, residual, e.owed, e.input.sender) = records[i]
+             e.input.ratio, residual, e.owed, e.input.sender, old_momentum,
+             old_residual) = records[i]
             e.format = dereference(<Format*>format)
             e.input.data, e.input.type = <void*>data, <Type><int>TYPES[type]
             e.input.momentum, e.input.residual = <float*>momentum, <float*>residual
+            e.input.old_momentum, e.input.old_residual = <float*>old_momentum, <float*>old_residual
             room = bytes_of(payload, PyBUF_WRITABLE)
             if room.size != payload_size(e.format):
                 raise BufferError(f"expected {payload_size(e.format)} bytes, not {room.size}")

@@ -1,9 +1,9 @@
 """Runs partitions on a GPU, many to a launch, where the build and the device allow it."""
 
-import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from threading import Lock
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -14,7 +14,7 @@ from ..device import driver
 from ..device.arrays import DeviceArray
 from ..device.protocols import recognise
 from .partition import Partition
-from .state import lr_ratio, on_device
+from .state import State, lr_ratio, on_device
 from .user_kernel import UserKernel
 
 if TYPE_CHECKING:
@@ -36,10 +36,11 @@ class Encoding(NamedTuple):
     payload: memoryview
     lr: float | None
     scale: float = 1.0
+    old: State | None = None  # from `Partition.open_round`
 
     def record(self) -> "EncodeRecord":
         """Moves the state to the device, and returns what `Partition.encode` gives its kernel."""
-        part, array, payload, lr, scale = self
+        part, array, payload, lr, scale, old = self
         assert not isinstance(part.kernel, UserKernel)
         state, momentum, residual = part.state, 0, 0
         if part.spec.mu is not None:
@@ -61,6 +62,8 @@ class Encoding(NamedTuple):
             residual,
             state.owed,
             part.sender,
+            _pointer(old.momentum) if old else 0,
+            _pointer(old.residual) if old else 0,
         )
 
 
@@ -82,7 +85,7 @@ class Decoding(NamedTuple):
 Item = TypeVar("Item", Encoding, Decoding)
 
 
-@functools.cache
+@cache
 def built_for() -> str | None:
     """The version of CUDA that the kernels were built with, if they were."""
     try:
@@ -122,9 +125,9 @@ def encode(encodings: Sequence[Encoding]) -> list[Partition]:
     flagged = []
     for device, launch in _launches(encodings):
         records = [each.record() for each in launch]
-        driver.finish_copies(device)  # of the state, for a tentative round
+        driver.finish_copies(device)  # of the state, for a tentative round that could not read it
         with _running(device) as queue:
-            results = queue.encode(records)
+            results = driver.with_room(partial(queue.encode, records))
         for encoding, (finite, owed) in zip(launch, results, strict=True):
             encoding.partition.state.owed = owed
             encoding.partition.state.advance(encoding.lr, finite)
@@ -142,7 +145,7 @@ def decode(decodings: Sequence[Decoding]) -> list[Partition]:
         records = [each.record() for each in launch]
         try:
             with _running(device) as queue:
-                finite = queue.decode(records)
+                finite = driver.with_room(partial(queue.decode, records))
         except ValueError:
             _check(launch)  # for the tensor's name
             raise
@@ -155,6 +158,10 @@ def kernel_seconds(device: int) -> float:
     with _running(device) as queue:
         seconds, queue.seconds = queue.seconds, 0.0
     return seconds
+
+
+def _pointer(floats: object) -> int:
+    return floats.pointer if isinstance(floats, driver.Memory) else 0
 
 
 def _suits(array: DeviceArray) -> bool:

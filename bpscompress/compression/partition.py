@@ -76,13 +76,7 @@ class Partition:
     ) -> bool:
         """Runs a round on the partition's contiguous elements, and fills `payload`. Returns False
         if it had to flag the payload as not finite."""
-        state, momentum, old = self.state, None, []
-        if start:
-            # A kernel that rewrites all of the state can read it from the copy in the same pass.
-            rewrites = lr != 0 and not isinstance(self.kernel, UserKernel)
-            if (source := state.open_round(start, copies=not rewrites)) and rewrites:
-                arrays = source.momentum, source.residual
-                old = [each if isinstance(each, np.ndarray) else None for each in arrays]
+        state, momentum, old = self.state, None, self.open_round(start, lr) if start else None
         if self.spec.mu is not None and self.sender:
             momentum = state.momentum = self._on_host(state.momentum)
         finite, state.owed = self.kernel.encode(
@@ -97,10 +91,21 @@ class Partition:
             *self._feedback(lr),
             state.owed,
             self.sender,
-            *old,
+            *((old.momentum, old.residual) if old else ()),
         )
         state.advance(lr, finite)
         return finite
+
+    def open_round(
+        self, start: RoundStart, lr: float | None, device: int | None = None
+    ) -> State | None:
+        """Returns the state that the kernel is to read from, if that is not the one that it writes.
+        One that rewrites all of the state then needs no pass to copy it first."""
+        rewrites = (
+            lr != 0 and not isinstance(self.kernel, UserKernel) and self.state.lies_on(device)
+        )
+        source = self.state.open_round(start, copies=not rewrites)
+        return source if rewrites else None
 
     def follow(self, result: memoryview) -> None:
         """Counts rounds as the server does. A worker's own count is off if it alone has loaded a

@@ -63,6 +63,13 @@ class State:
     def kept(self) -> "State":
         return self.before if self.before and self.is_tentative else self
 
+    def lies_on(self, device: int | None) -> bool:
+        """Whether all its arrays do, and its copy's. None stands for the host."""
+        for each in (self.momentum, self.residual):
+            if each is not None and (each.device if isinstance(each, Memory) else None) != device:
+                return False
+        return self.before is None or self.before.lies_on(device)
+
     def start_for(self, trial: TentativeRound | None) -> RoundStart:
         """On a worker."""
         extends = bool(self.before and self.before.trial and self.before.trial.extended)
@@ -106,8 +113,8 @@ class State:
     def open_round(self, start: RoundStart, copies: bool = True) -> "State | None":
         """Makes this the state that the coming round starts from.
 
-        Without `copies`, the arrays on the host are only made ready to be written. Their values
-        are then in the state that this returns, if it returns one.
+        Without `copies`, the arrays are only made ready to be written. Their values are
+        then in the state that this returns, if it returns one.
         """
         source = self.before if start.takes_back else None
         if self.before and (start.takes_back or start.extends):
@@ -203,7 +210,8 @@ def _copied(source: Buffer | None, room: Buffer | None, copies: bool) -> Buffer 
     if isinstance(source, Memory):
         if not isinstance(room, Memory) or room.device != source.device:
             room = Memory(source.device, source.size)
-        room.start_copy_of(source)
+        if copies:
+            room.start_copy_of(source)
         return room
     if not isinstance(room, np.ndarray):
         room = slabs.zeros(source.size)

@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import os
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +20,9 @@ NOT_READY = 600
 
 _started = threading.local()  # by device: whether this thread has copies under way
 
-_NON_BLOCKING = 1
+Result = TypeVar("Result")
+
+_NON_BLOCKING, _OUT_OF_MEMORY = 1, 2
 _DEVICE_OF_POINTER = 9
 _ARGUMENTS: dict[str, list[type["ctypes._CData"]]] = {
     "cuInit": [c_uint],
@@ -142,6 +146,29 @@ def upload(device: int, pointer: int, data: NDArray[np.generic]) -> None:
         _copy(device, "cuMemcpyHtoDAsync_v2", pointer, data.ctypes.data, data.nbytes)
 
 
+def with_room(allocating: Callable[[], Result]) -> Result:
+    """If that raises `MemoryError`, the frameworks give up the memory that they hold in reserve,
+    and it gets another try."""
+    try:
+        return allocating()
+    except MemoryError:
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+        if cupy := sys.modules.get("cupy"):
+            cupy.get_default_memory_pool().free_all_blocks()
+    try:
+        return allocating()
+    except MemoryError:
+        raise Error("CUDA: out of memory, for the compression state or its buffers") from None
+
+
+def _allocated(size: int) -> int:
+    pointer = c_uint64()
+    if not call("cuMemAlloc_v2", byref(pointer), size, or_else=_OUT_OF_MEMORY):
+        raise MemoryError
+    return pointer.value
+
+
 class Memory:
     """Bytes on a device: a copy of `data`, or zeros."""
 
@@ -152,7 +179,7 @@ class Memory:
         if not size:
             return
         with on(device):
-            self.pointer = made("cuMemAlloc_v2", size)
+            self.pointer = with_room(functools.partial(_allocated, size))
         if data is None:
             self.clear()
         else:

@@ -221,9 +221,8 @@ class Sum(Operation):
         array = self._array
         assert isinstance(array, DeviceArray)
         partition = self.partitions[index]
-        if self._start:
-            partition.state.open_round(self._start)
-        return cuda.Encoding(partition, array, payload, self.lr, self.prescale)
+        old = partition.open_round(self._start, self.lr, array.device) if self._start else None
+        return cuda.Encoding(partition, array, payload, self.lr, self.prescale, old)
 
     def decoding(self, index: int, payload: memoryview) -> cuda.Decoding:
         array = self._array

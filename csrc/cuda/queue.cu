@@ -48,6 +48,8 @@ Task task_for(const Encoding& encoding) {
   Task task = task_for(format, in.data, in.type, in.scale);
   task.mu = in.mu, task.momentum = in.momentum;
   task.ratio = in.ratio, task.residual = in.residual, task.owed = float_from(encoding.owed);
+  task.old_momentum = in.old_momentum ? in.old_momentum : in.momentum;
+  task.old_residual = in.old_residual ? in.old_residual : in.residual;
   task.noise = noise_key(format.key, encoding.round, in.sender);
   if (is(task, Codec::topk)) task.packing = EliasFano(format.n, format.k);
   if (is(task, Codec::randomk) && format.k > 0) {

@@ -29,7 +29,8 @@ struct Decoding {
 // A stream, and the buffers that its work needs. They grow to the largest call, and stay.
 //
 // One thread may use it at a time, with the same device current as when it was made. Each call
-// returns when its work is done, and throws std::runtime_error for an error of CUDA's.
+// returns when its work is done, and throws std::runtime_error for an error of CUDA's. If there
+// is no room for a buffer, it throws std::bad_alloc before it has changed any array.
 class Queue {
  public:
   Queue();  // also throws if the kernels cannot run on this device

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -45,11 +46,11 @@ class Buffer {
       memory_.reset();
       count_ = 0;
       void* made;
-      if (pinned) {
-        require(cudaHostAlloc(&made, count * sizeof(T), cudaHostAllocDefault), "pinning memory");
-      } else {
-        require(cudaMalloc(&made, count * sizeof(T)), "allocating");
-      }
+      const size_t size = count * sizeof(T);
+      const cudaError_t status =
+          pinned ? cudaHostAlloc(&made, size, cudaHostAllocDefault) : cudaMalloc(&made, size);
+      if (status == cudaErrorMemoryAllocation) throw std::bad_alloc();
+      require(status, pinned ? "pinning memory" : "allocating");
       memory_.reset(made);
       count_ = count;
     }

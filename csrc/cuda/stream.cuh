@@ -19,14 +19,14 @@ BPS_DEVICE Values take(const Task& task, const Run& run) {
   // Two arrays' loads are under way together. Three would not fit the registers.
   Values state{};
   if (momentum || residual) {
-    state = load(momentum ? momentum : residual, Type::float32, run);
+    state = load(momentum ? task.old_momentum : task.old_residual, Type::float32, run);
   }
   BPS_EACH(e) x.at[e] *= scale;
   if (momentum) {
     BPS_EACH(e) state.at[e] = mu * state.at[e] + x.at[e];
     BPS_EACH(e) x.at[e] += mu * state.at[e];
     store(momentum, Type::float32, run, state);
-    if (residual) state = load(residual, Type::float32, run);
+    if (residual) state = load(task.old_residual, Type::float32, run);
   }
   if (residual) {
     if (owed != 0) BPS_EACH(e) state.at[e] -= with_sign_of(state.at[e], owed);

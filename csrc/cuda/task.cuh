@@ -47,7 +47,6 @@ struct alignas(8) Entry {
 // Chunked's blocks are called chunks. They are no units, so its tiles ignore their borders.
 struct Task {
   Format format;
-  bool flagged;  // in decoding
   uint32_t unit, units, runs_in_unit, runs, tiles;
   uint32_t bits;    // of a level
   size_t stride;    // of the units or chunks, in the body
@@ -56,9 +55,10 @@ struct Task {
 
   void* data;
   Type type;
-  bool saturate;
+  bool saturate, flagged;  // in decoding
   float scale, divisor, mu, ratio, owed;
   float *momentum, *residual;
+  const float *old_momentum, *old_residual;  // where `take` reads those from
 
   uint64_t noise;
   Positions positions;

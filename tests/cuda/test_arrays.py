@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+import sys
 import warnings
 import weakref
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -220,13 +222,14 @@ def test_kernels_that_cannot_load_give_way_to_the_host_and_say_why():
 def test_an_error_of_cudas_is_an_exception_and_fails_a_job(alone, call, status, text):
     x, compressor = gradient(N, 0), bps.Compressor(N, **TOPK)
     array = gpu.Packed(x).produce_later(x, 0)
-    gpu.fail_next(call, status)
+    times = 2 if call == "allocate" else 1  # which is tried again
+    gpu.fail_next(call, status, times)
     with pytest.raises(bps.Error, match=f"CUDA: .*{text}"):
         compressor.compress(array)
     assert compressor.compress(array) == bps.Compressor(N, **TOPK).compress(x)
 
     bps.declare("w", **TOPK)
-    gpu.fail_next(call, status)
+    gpu.fail_next(call, status, times)
     with pytest.raises(bps.JobError, match=f"worker 0 .*{text}"):
         bps.push_pull(array, "w")
 
@@ -278,3 +281,15 @@ def test_a_jobs_large_tensor_is_encoded_in_one_launch_and_nan_frees_nothing(monk
     assert launches == [2, 2]
     assert gpu.counts("free") - before <= 2  # the queue's own two buffers may grow
     assert (bps.push_pull(gpu.Array(np.ones_like(x)), "w").get() == 1).all()
+
+
+@gpu.needs_the_emulated_device
+@pytest.mark.parametrize("params", [TOPK, {"compressor": "quantize"}], ids=["state", "buffers"])
+def test_a_full_device_gets_pytorchs_reserve_back_and_another_try(monkeypatch, params):
+    x, torch = gradient(N, 0), mock.Mock(Tensor=type(None))
+    array = gpu.Array(x)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    gpu.forget_queues()
+    gpu.fail_next("allocate", 2)
+    assert bps.Compressor(N, **params).compress(array) == bps.Compressor(N, **params).compress(x)
+    assert torch.cuda.empty_cache.call_count == 1

@@ -4,11 +4,13 @@ import json
 
 import ml_dtypes
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
 import bpscompress as bps
 import gpu
 from bpscompress.compression import cuda
+from codec_cases import each_codec
 from interrupting import contents_of
 from reference import CODECS, STATEFUL, Exchange, gradient, through_values
 from rounds import SIZE, SMALL_PARTITIONS, all_codecs, assert_all_codecs_follow_the_arithmetic
@@ -56,20 +58,41 @@ def test_checkpoints_move_between_devices_and_the_host_and_nan_restarts_all(jobs
     assert contents_of(jobs.cwd / "saved") == saved
 
 
-def test_a_round_that_is_not_kept_is_taken_back_on_the_device(alone):
-    params = CODECS["onebit"] | STATEFUL
+def tentative_round(array):
+    job, found = bps.default_job().engine, cuda.find("w", array)
+    operation = job.sum("w", (np.dtype("f4"), (SIZE,)), True, tentative=True)
+    job.start(operation, found or array)
+    job.wait(operation)
+    return array.get() if found else array
+
+
+@each_codec
+@pytest.mark.filterwarnings("ignore:.*training suffers")
+@pytest.mark.parametrize("on_host", [(), (1, 3, 5)], ids=["staying", "moving"])
+def test_a_round_that_is_not_kept_is_taken_back_on_the_device(alone, params, on_host):
+    params = params | STATEFUL
     bps.declare("w", **params)
-    job, reference = bps.default_job().engine, Exchange(params, 1, SIZE, SIZE, "w")
-    for step in range(6):
+    reference = Exchange(params, 1, SIZE, SIZE, "w")
+    for step in range(7):
         g = gradient(SIZE, 0, step)
         g[5] = np.inf if step == 3 else g[5]
-        array = gpu.Array(g)
-        operation = job.sum("w", (g.dtype, g.shape), True, tentative=True)
-        job.start(operation, cuda.find("w", array))
-        job.wait(operation)
+        result = tentative_round(g.copy() if step in on_host else gpu.Array(g))
         if step not in (2, 3):
-            job.keep(["w"])
-            assert_array_equal(array.get(), reference.push_pull([g]))
+            bps.default_job().engine.keep(["w"])
+            assert_array_equal(result, reference.push_pull([g]))
+
+
+@gpu.needs_the_emulated_device
+def test_such_a_round_costs_no_copy_and_no_wait_of_its_own(alone):
+    bps.declare("w", **CODECS["onebit"], **STATEFUL)
+    array = gpu.Array(gradient(SIZE, 0))
+    array.get = lambda: None
+    for _ in range(3):
+        before = gpu.counts("copy", "wait")
+        tentative_round(array)
+        bps.default_job().engine.keep(["w"])
+    # The tasks go up and the payload down, and then the result up.
+    assert (gpu.counts("copy", "wait") - before).tolist() == [3, 2]
 
 
 def test_bfloat16_is_averaged_and_traced(jobs):

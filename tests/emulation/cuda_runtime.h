@@ -82,7 +82,7 @@ inline int __float2int_rn(float x) {
   return std::fabs(x) < 0x1p31f ? int(std::nearbyint(x)) : x < 0 ? INT32_MIN : INT32_MAX;
 }
 
-enum cudaError_t : int { cudaSuccess };
+enum cudaError_t : int { cudaSuccess, cudaErrorMemoryAllocation = 2 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost };
 enum { cudaEventDefault, cudaHostAllocDefault = 0, cudaStreamNonBlocking };
 struct cudaFuncAttributes {};

@@ -47,7 +47,7 @@ struct Machine {
   std::condition_variable_any progress;
   std::map<uintptr_t, Allocation> allocations;
   std::map<std::string, size_t> counts;
-  std::map<std::string, int> faults;
+  std::multimap<std::string, int> faults;
   Stream defaults[kDevices] = {{0}, {1}};
 }& machine = *new Machine;
 
@@ -318,10 +318,10 @@ size_t emulation_count(const char* name) {
   return machine.counts[name];
 }
 
-// The next such call fails.
+// One more of the next such calls fails.
 void emulation_fail(const char* name, int status) {
   const std::lock_guard lock(machine.mutex);
-  machine.faults[name] = status;
+  machine.faults.emplace(name, status);
 }
 
 }  // extern "C"

@@ -37,7 +37,9 @@ def both_ways(on_torch, meddle=None, settings="topk k=10% momentum=nesterov", **
 
         usual, is_own = Engine.sum, _compat.is_in_own_train_step
         model.layers[0].kernel.value.register_hook(in_backward)
-        clear = k.keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: calls.clear())
+        clear = k.keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda batch, logs: calls.clear()
+        )
         with (
             mock.patch.object(Engine, "sum", count),
             mock.patch.object(_compat, "is_in_own_train_step", is_own if overlaps else bool),
