@@ -9,13 +9,12 @@ has started and the gradients exist.
 
 import argparse
 import os
-import re
 from pathlib import Path
 
 import numpy as np
 
 import bpscompress as bps
-from bpscompress.bench.cluster import calling, cluster, pid_of, report
+from bpscompress.bench.cluster import calling, cluster, megabytes, pid_of, report
 from bpscompress.bench.presets import PRESETS
 from bpscompress.bench.steps import Gradients, PushPull
 from bpscompress.compression.parse import parse_spec
@@ -23,11 +22,6 @@ from bpscompress.compression.parse import parse_spec
 MOMENTUM = " momentum=nesterov mu=0.9"
 CASES = [PRESETS["onebit"] + MOMENTUM, PRESETS["topk-1%"], PRESETS["quantize-4"], "none"]
 WORKERS, SMALL = 2, 65536
-
-
-def megabytes(pid: int, field: str) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
 def work(settings: str, steps: int) -> None:

@@ -99,6 +99,10 @@ def _exchange(parser: ArgumentParser) -> None:
         "--backend", choices=["ps", "torch"], help="servers, or torch.distributed; default: ps"
     )
     parser.add_argument("--steps", type=units.count, default=10, help="default: 10")
+    launches = (
+        "how often to start each system, in turns; default: once, and on a fast link Gloo 5 times"
+    )
+    parser.add_argument("--launches", type=units.count, help=launches)
 
 
 def _train(parser: ArgumentParser) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.spawn import import_main_path
+from pathlib import Path
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from .._errors import ConfigError, Error
@@ -48,6 +49,12 @@ def pid_of(tag: str) -> int:
     return int(json.loads(os.environ[_PIDS])[tag])
 
 
+def megabytes(pid: int, field: str) -> float:
+    """A figure of a process's memory, such as VmRSS."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition(f"\n{field}:")[2].split()[0]) * 1024 / 1e6
+
+
 class Process(NamedTuple):
     tag: str
     host: Host
@@ -62,6 +69,7 @@ class Cluster:
     workers: list[Host]
     servers: list[Host]
     encrypted: bool = True
+    shares_memory: bool = True  # within a host, unless the environment forbids it
 
     def run(self, command: Sequence[str], listener: Callable[[Record], object]) -> None:
         """Runs one bpscompress job, with `command` as each worker."""
@@ -70,6 +78,8 @@ class Cluster:
             env["BPSCOMPRESS_SECRET"] = new_secret()
         else:
             env["BPSCOMPRESS_INSECURE"] = "1"
+        if not self.shares_memory:
+            env["BPSCOMPRESS_SHARED_MEMORY"] = "0"
         roles = {role: own_module("bpscompress", role) for role in ("scheduler", "server")}
         supervise(self.with_roles(roles | {"worker": command}, env), listener)
 
@@ -148,10 +158,12 @@ def cluster(
     colocate: bool = False,
     encrypted: bool = True,
     round_trip: float = 0.0,
+    shares_memory: bool = True,
 ) -> Iterator[Cluster]:
     """With `colocate`, the servers share the first workers' hosts."""
     with network(link, workers if colocate else workers + servers, round_trip) as hosts:
-        yield Cluster(hosts[:workers], hosts[:servers] if colocate else hosts[workers:], encrypted)
+        of_servers = hosts[:servers] if colocate else hosts[workers:]
+        yield Cluster(hosts[:workers], of_servers, encrypted, shares_memory)
 
 
 def server_count(args: Namespace, workers: int) -> int:

@@ -130,7 +130,9 @@ def measure_transport(encrypted: bool, loopback: bool) -> Transport:
             link = None if loopback else _LINK_TO_SPARE
             hosts = stack.enter_context(cluster(link, 2, 1, encrypted=encrypted))
         except ConfigError:
-            hosts = stack.enter_context(cluster(None, 2, 1, encrypted=encrypted))
+            hosts = stack.enter_context(
+                cluster(None, 2, 1, encrypted=encrypted, shares_memory=False)
+            )
         hosts.run(calling(_time_loads, _STEPS), records.update)
 
     def overhead(role: str, workers: int) -> Overhead:

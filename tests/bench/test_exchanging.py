@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bpscompress.bench.exchange import in_turns
 from bpscompress.bench.steps import WARM_UP, Gradients
+from bpscompress.bench.subjects import Subject
 from commands import (
     MODEL_BYTES,
     assert_is_a_plot,
@@ -94,6 +96,29 @@ def test_one_wider_tensor_does_not_widen_what_a_peer_sends(jobs):
     words = ["--model", "g.npz", "--link", "1gbit", "--codec", "none", "--peers", "gloo", "ddp"]
     for row in results(jobs, *EXCHANGE, *words)["systems"]:
         assert 2e6 < row["sent_bytes"] < 3e6
+
+
+@pytest.mark.parametrize(
+    ("systems", "launches", "is_fast", "expected"),
+    [
+        ("abcdG", None, True, "GaGbGcGdG"),
+        ("abG", None, True, "GGaGGbG"),
+        ("abG", None, False, "abG"),
+        ("ab", None, True, "ab"),
+        ("abG", 2, True, "abGabG"),
+    ],
+)
+def test_gloo_is_launched_in_turns_with_the_others(systems, launches, is_fast, expected):
+    subjects = {x: Subject("gloo") if x == "G" else Subject(x, "none") for x in systems}
+    assert in_turns([*subjects.values()], launches, is_fast) == [subjects[x] for x in expected]
+
+
+def test_several_launches_give_their_median_and_their_spread(jobs):
+    words = shlex.split("--codec none --peers none --launches 3")
+    (row,) = results(jobs, *EXCHANGE, "--model", model(jobs), *words)["systems"]
+    assert row["launch_ms"] == pytest.approx(np.median(np.reshape(row["each_ms"], (3, 2)), axis=1))
+    assert row["ms"] == sorted(row["launch_ms"])[1]
+    assert "launches" in jobs.shown
 
 
 def test_the_users_own_gradients_go_over_loopback_even_without_namespaces(jobs):

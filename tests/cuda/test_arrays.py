@@ -284,7 +284,7 @@ def test_a_jobs_large_tensor_is_encoded_in_one_launch_and_nan_frees_nothing(monk
 
 
 @gpu.needs_the_emulated_device
-@pytest.mark.parametrize("params", [TOPK, {"compressor": "quantize"}], ids=["state", "buffers"])
+@pytest.mark.parametrize("params", [TOPK, {"values": "bfloat16"}], ids=["state", "buffers"])
 def test_a_full_device_gets_pytorchs_reserve_back_and_another_try(monkeypatch, params):
     x, torch = gradient(N, 0), mock.Mock(Tensor=type(None))
     array = gpu.Array(x)
