@@ -14,7 +14,7 @@ import numpy as np
 
 from .dtypes import Floats
 
-_LEAST_BYTES, _SLAB_BYTES = 65536, 64 << 20
+_LEAST_BYTES, _SLAB_BYTES = 65536, 256 << 20
 
 
 class _Slabs:

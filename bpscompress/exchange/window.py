@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-_SHORTEST_MESSAGE, _LONGEST_MESSAGE, _MESSAGE_SECONDS = 1 << 18, 1 << 20, 0.002
+_SHORTEST_MESSAGE, _LONGEST_MESSAGE, _MESSAGE_SECONDS = 1 << 18, 1_000_000, 0.002
 
 
 def message_bytes_at(speed: float) -> int:

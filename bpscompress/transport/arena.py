@@ -15,7 +15,7 @@ from .._errors import JobError
 from .link import Bytes
 from .pool import HEAD_BYTES, LEAST_BYTES, Block, Pool
 
-_ARENA_BYTES = 32 << 20
+_ARENA_BYTES = 12 << 20  # more gains no speed, since the messages would leave the cache
 _NO_LOANS = bytes(HEAD_BYTES)
 
 

@@ -1,5 +1,6 @@
 """The end of a conversation that connects, and connects again when the line breaks."""
 
+import math
 import secrets
 import sys
 import time
@@ -19,6 +20,7 @@ from .sockets import Socket, Sockets
 from .stream import Piece, Stream, cut
 
 _LOOK_SECONDS = 0.1
+_READ_BYTES = 1 << 20  # so that what is decrypted is still in the cache when it is decoded
 _LONGEST_HANDSHAKE_SECONDS = 5.0  # after that, another connection may fare better
 
 
@@ -93,7 +95,8 @@ class Caller:
             # The monitor is read first, so that last words are never overtaken by the closing.
             seen = sockets.events(current.monitor) if current.monitor in ready else []
             is_closed = any(event == zmq.EVENT_DISCONNECTED for event, _ in seen)
-            for frames in sockets.receive(current.socket, sys.maxsize if is_closed else most):
+            limits = (sys.maxsize, math.inf) if is_closed else (most, _READ_BYTES)
+            for frames in sockets.receive(current.socket, *limits):
                 if (piece := self._stamps.opened([frame.buffer for frame in frames])) is None:
                     log.warning("a message from %s was altered on its way", self._endpoint)
                     is_closed = True  # so it is sent again, on another line

@@ -23,7 +23,7 @@ Piece = Sequence[Bytes | zmq.Frame]  # as it is sent
 _NUMBER_BYTES = 8
 # So many bytes may come before their sender must be freed of them. A receipt costs little on the
 # heels of another message, and as much as one by itself.
-_RECEIPT_BYTES, _LONE_RECEIPT_BYTES = 1 << 18, 4 << 20
+_RECEIPT_BYTES, _LONE_RECEIPT_BYTES = 1 << 18, 2 << 20
 
 
 def cut(message: Bytes, data: bool) -> list[list[Bytes]]:

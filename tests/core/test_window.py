@@ -32,7 +32,7 @@ def test_it_keeps_the_link_busy_and_holds_no_more_than_two_round_trips(speed, ro
 
 
 @pytest.mark.parametrize(
-    ("speed", "expected"), [(12.5e6, 1 << 18), (125e6, 1 << 18), (1.25e9, 1 << 20)]
+    ("speed", "expected"), [(12.5e6, 1 << 18), (125e6, 1 << 18), (1.25e9, 1_000_000)]
 )
 def test_messages_grow_only_on_a_fast_link(speed, expected):
     seconds_for(400, window := Window(LEAST), speed, 0.0001, 0)
