@@ -15,9 +15,10 @@ from ..exchange.signature import SUM, Signature
 from ..exchange.window import message_bytes_at
 from .network import burst_bytes
 from .shapes import Tensors
-from .speeds import KernelSpeeds, Transport
+from .speeds import KernelSpeeds, Overhead, Transport
 
 _PAYLOAD_SHARE = 1448 / 1514  # of an Ethernet frame that carries TCP
+_LOOPS_SHARE = 0.6  # of what a byte costs, since the loop copies and encrypts it
 _FORWARD_SHARE = 1 / 3  # of a step's compute time, during which no gradient exists yet
 
 
@@ -121,12 +122,11 @@ def predict(
 
     # The loop's thread and ZeroMQ's work side by side, so the busier of them counts.
     worker_kernels = worker.coded * kernels.worker / kernels.speed_up
-    threads = [worker_kernels + transport.worker.of(worker.entries, worker.messages, 0)]
-    threads.append(transport.worker.of(0, 0, worker.sent))
+    threads = _threads(worker_kernels, transport.worker, worker, 1)
     for load in servers:
-        overhead = workers * transport.server.of(load.entries, load.messages, 0)
-        threads.append(load.coded * summing / kernels.speed_up + overhead)
-        threads.append(workers * transport.server.of(0, 0, load.sent))
+        threads += _threads(
+            load.coded * summing / kernels.speed_up, transport.server, load, workers
+        )
 
     if setup.colocated:
         carried = max(worker.sent + (workers - 2) * load.sent for load in servers)
@@ -154,6 +154,12 @@ def predict(
 
     step = max(compute + worker_kernels + filling, compute * _FORWARD_SHARE + exchange)
     return Prediction(exchange, one_host + transport.latency, step, step - compute - worker_kernels)
+
+
+def _threads(kernels: float, overhead: Overhead, load: Load, peers: int) -> list[float]:
+    """The seconds of one process's loop, and of ZeroMQ's thread."""
+    in_loop = overhead.of(load.entries, load.messages, _LOOPS_SHARE * load.sent)
+    return [kernels + peers * in_loop, peers * overhead.of(0, 0, (1 - _LOOPS_SHARE) * load.sent)]
 
 
 def _overlapped(link: float, processor: float) -> float:
