@@ -34,15 +34,19 @@ class _Slabs:
                 self._slab, self._used = _new_slab(max(length, _SLAB_BYTES)), 0
             slab, start, self._used = self._slab, self._used, self._used + length
         array = np.frombuffer(slab, np.float32, size, start)
-        weakref.finalize(array, slab.madvise, mmap.MADV_DONTNEED, start, length).atexit = False
+        weakref.finalize(array, _advise, slab, mmap.MADV_DONTNEED, start, length).atexit = False
         return array
 
 
 def _new_slab(length: int) -> mmap.mmap:
     slab = mmap.mmap(-1, length, mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # this system has none
-        slab.madvise(mmap.MADV_HUGEPAGE)
+    _advise(slab, mmap.MADV_HUGEPAGE, 0, length)
     return slab
+
+
+def _advise(slab: mmap.mmap, advice: int, start: int, length: int) -> None:
+    with suppress(OSError):  # a system may have no huge pages, and may have locked all pages
+        slab.madvise(advice, start, length)
 
 
 zeros = _Slabs().zeros

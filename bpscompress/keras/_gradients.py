@@ -54,8 +54,7 @@ class Gradients:
         self._backend, self._names, self._options = backend, names, options
         self.accumulation, self.passes = options.accumulation, Passes()
         self.state: WorkerState | None = None  # an optimizer's
-        can_start_early = backward and not options.accumulation.accumulates
-        self._head_start = HeadStart(backward) if backward and can_start_early else None
+        self._head_start = HeadStart(backward) if backward else None
         self._last: list[KerasParameter] = []  # those of the last step
         # Bad settings fail now, although k may come from the variables.
         spec = spec_for(name := "compression_params", {"k": 1, **options.settings}, None, rule)
@@ -89,7 +88,9 @@ class Gradients:
         numbers = [loss_scale] if lr is None else [loss_scale, lr]
         self._backend.exchange(run, dense, numbers, then, not self.accumulation.accumulates)
 
-    def before_backward(self, loss_scale: SupportsFloat, lr: SupportsFloat | None) -> None:
+    def before_backward(
+        self, loss: object, loss_scale: SupportsFloat, lr: SupportsFloat | None
+    ) -> None:
         """For a pass whose gradients go straight to `exchange`, with these numbers."""
         if not (self._head_start and is_initialized() and self._names.are_of(job := default_job())):
             return
@@ -106,7 +107,7 @@ class Gradients:
 
         # PowerSGD's rounds have several parts, which all workers must make in one order.
         early = [each for each in self._last if each.compression().info.has_kernel]
-        self._head_start.watch(early, numbers, send)
+        self._head_start.watch(loss, early, numbers, send)
 
     def _dense(self, gradient: Tensor) -> Tensor:
         tensor, was_sparse = self._backend.dense(gradient)
@@ -160,7 +161,11 @@ class Gradients:
             if given[parameter] is not None:
                 start(parameter)
         ordered = sorted(parameters, key=lambda each: each.name)
-        questions = [[has_heard, not all(early.values())]] if head_start else []
+        questions = (
+            [[has_heard, not all(early.values()), self.accumulation.accumulates]]
+            if head_start
+            else []
+        )
         missing, answers = averaging.missing(ordered, None, *questions)
         for parameter, gradient in zip(parameters, gradients, strict=True) if in_graph else ():
             if gradient is None and (parameter in averaging.under_way or parameter in missing):

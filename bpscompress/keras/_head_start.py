@@ -34,6 +34,7 @@ class HeadStart:
 
     def watch(
         self,
+        loss: object,
         parameters: Sequence[KerasParameter],
         numbers: Sequence[float],
         send: Callable[[KerasParameter, Tensor], None],
@@ -48,7 +49,7 @@ class HeadStart:
 
         self._stop()
         if self._misses < _MOST_MISSES:
-            self._stop = self._backward.watch([each.variable for each in parameters], arrived)
+            self._stop = self._backward.watch(loss, [each.variable for each in parameters], arrived)
 
     def end(
         self, gradients: dict[KerasParameter, Tensor | None], numbers: Sequence[float]
@@ -64,6 +65,6 @@ class HeadStart:
 
         return {each: holds(gradients.get(each), early) for each, early in sent.items()}, has_heard
 
-    def settle(self, any_has_heard: bool, any_has_missed: bool) -> None:
+    def settle(self, any_has_heard: bool, any_has_missed: bool, any_accumulates: bool) -> None:
         self._misses = self._misses + 1 if any_has_missed else self._misses * (not self.is_on)
-        self.is_on = any_has_heard and self._misses < _MOST_MISSES
+        self.is_on = any_has_heard and not any_accumulates and self._misses < _MOST_MISSES

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..torch._compat import write_count
+from ..torch._compat import backward_task, write_count
 from ..torch._import import torch
 from . import _compat
 from ._types import Variable
@@ -14,10 +14,11 @@ def is_next() -> bool:
 
 
 def watch(
-    variables: Sequence[Variable], arrived: Callable[[int, torch.Tensor], None]
+    loss: object, variables: Sequence[Variable], arrived: Callable[[int, torch.Tensor], None]
 ) -> Callable[[], None]:
     def hook(index: int, tensor: torch.Tensor) -> None:
-        if (gradient := tensor.grad) is not None and gradient.layout == torch.strided:
+        gradient = tensor.grad if backward_task() in own_pass else None
+        if gradient is not None and gradient.layout == torch.strided:
             arrived(index, gradient)
 
     handles = [
@@ -26,6 +27,10 @@ def watch(
         if isinstance(tensor := getattr(variable, "value", None), torch.Tensor)
         and tensor.requires_grad
     ]
+
+    own_pass: set[int] = set()  # if it raises, these hooks stay, and must ignore any other
+    if isinstance(loss, torch.Tensor) and loss.requires_grad:
+        handles.append(loss.register_hook(lambda _: own_pass.add(backward_task())))
 
     def stop() -> None:
         while handles:

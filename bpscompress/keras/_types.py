@@ -128,9 +128,12 @@ class Backward(Protocol):
         """Whether the loss that is being scaled goes straight into a backward pass and `apply`."""
 
     def watch(
-        self, variables: Sequence[Variable | None], arrived: Callable[[int, Tensor], None]
+        self,
+        loss: object,
+        variables: Sequence[Variable | None],
+        arrived: Callable[[int, Tensor], None],
     ) -> Callable[[], None]:
-        """`arrived` gets each gradient with its variable's index, until the result is called."""
+        """`arrived` gets each of its gradients with the index, until the result is called."""
 
     def mark(self, gradient: Tensor) -> object:
         """It is equal only for the same memory with the same values, while that is held."""

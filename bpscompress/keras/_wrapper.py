@@ -121,7 +121,7 @@ def subclass(kind: type[keras.optimizers.Optimizer], options: Options) -> type:
 
     def scale_loss(self: Optimizer, loss: object) -> object:
         if passes and not isinstance(loss, float) and passes.is_next():
-            _exchanger_of(self).gradients.before_backward(*_scale_and_lr(self))
+            _exchanger_of(self).gradients.before_backward(loss, *_scale_and_lr(self))
         return kind.scale_loss(self, loss)
 
     passes = backward()

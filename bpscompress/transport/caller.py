@@ -19,7 +19,7 @@ from .probe import probe
 from .sockets import Socket, Sockets
 from .stream import Piece, Stream, cut
 
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS, _WELCOME_SECONDS = 0.1, 3.0
 _READ_BYTES = 1 << 20  # so that what is decrypted is still in the cache when it is decoded
 _LONGEST_HANDSHAKE_SECONDS = 5.0  # after that, another connection may fare better
 
@@ -57,7 +57,7 @@ class Caller:
         self._stamps = self._sealer.new_line()
         self._current: _Attempt | None = None  # the one that has had our greeting
         self._spare: _Attempt | None = self._dial()
-        self._greetings = 0
+        self._greetings, self._welcome_seconds, self._welcome_due = 0, _WELCOME_SECONDS, 0.0
         self._is_welcome = self._may_send = self._is_direct = False
         self._heard = self._next_look = self._next_knock = time.monotonic()
         self._closed_at: float | None = None
@@ -109,7 +109,11 @@ class Caller:
                 self.confirm()
         if self._spare and self._spare.monitor in ready:
             self._follow(self._spare)
-        if (now := time.monotonic()) >= self._next_look and self.welcomes and not self.loss:
+        now = time.monotonic()
+        if self._data and self._current and not self._is_welcome and now > self._welcome_due:
+            self._welcome_seconds *= 2  # the greeting may have been spoilt, or the server be slow
+            self._on_closing()
+        if now >= self._next_look and self.welcomes and not self.loss:
             self._next_look = now + _LOOK_SECONDS
             self._look(now)
         return messages
@@ -135,7 +139,7 @@ class Caller:
                 self._stream.confirm(received)
                 self._transmit(() if self._may_send else self._stream.unconfirmed)
                 self._is_welcome, self._may_send, self._is_direct = True, True, is_direct
-                self.welcomes += 1
+                self.welcomes, self._welcome_seconds = self.welcomes + 1, _WELCOME_SECONDS
                 self._heard, self._closed_at, self._doubted_since = time.monotonic(), None, None
                 return None
         return frames[0]  # the refusal of another release
@@ -160,6 +164,7 @@ class Caller:
 
     def _greet(self, port: int) -> None:
         self._greetings, self._stamps = self._greetings + 1, self._sealer.new_line()
+        self._welcome_due = time.monotonic() + self._welcome_seconds
         hello = {
             "type": "hello",
             "token": self._token,

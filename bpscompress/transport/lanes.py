@@ -1,8 +1,9 @@
 """The short way between a worker and a server on one host: a Unix socket, and two arenas.
 
 The loop's own thread reads and writes it. Nothing lies between the two ends, so nothing is
-encrypted or kept to be sent again. Each end first sends a byte with its arena's descriptor. Then
-each message has a header, and either follows that or stays in the arena.
+encrypted or kept to be sent again. Each end first sends a byte with its arena's descriptor, which a
+listener does only once it knows its caller. Then each message has a header, and either follows that
+or stays in the arena.
 """
 
 import os
@@ -26,7 +27,7 @@ Watch = Callable[[int, int], None]
 Received = TypeVar("Received")
 
 _HEADER = struct.Struct("<QIi")  # the length, and the loan or a flag of -1
-_READ_BYTES = 65536
+_READ_BYTES, _INTRODUCTION_BYTES = 65536, 256
 _BUFFER_BYTES = 1 << 20  # the system may grant less
 _FLAGS = int(socket.MSG_NOSIGNAL)
 
@@ -36,18 +37,23 @@ class Lane:
         self.fd, self.is_closed = peer.fileno(), False
         self._socket, self._arena, self._watch = peer, arena, watch
         self._peers_arena: PeersArena | None = None
+        self._is_trusted = False
         self._unsent: deque[memoryview] = deque()
         self._unread = b""  # the start of a header
         self._unfinished: tuple[memoryview, int] | None = None  # and how much of it has come
         peer.setblocking(False)
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        with suppress(ConnectionError):
-            socket.send_fds(peer, [b"\1"], [arena.fd], _FLAGS)
         watch(self.fd, select.POLLIN)
 
     @property
     def is_sending(self) -> bool:
         return bool(self._unsent)
+
+    def trust(self) -> None:
+        """The other end is one of the job's. Until then it may only say who it is."""
+        self._is_trusted = True
+        with suppress(OSError):  # it has gone
+            socket.send_fds(self._socket, [b"\1"], [self._arena.fd], _FLAGS)
 
     def send(self, data: Bytes) -> None:
         """Never blocks. If the other end has gone, `read` finds that out."""
@@ -73,6 +79,10 @@ class Lane:
         except BlockingIOError:
             pass
         except ConnectionError:
+            self.close()
+        except (JobError, OSError, ValueError):
+            if self._is_trusted:
+                raise
             self.close()
         return messages
 
@@ -116,6 +126,8 @@ class Lane:
         while len(rest) >= _HEADER.size:
             size, start, flag = _HEADER.unpack_from(rest)
             rest = rest[_HEADER.size :]
+            if not self._is_trusted and (flag >= 0 or size > _INTRODUCTION_BYTES):
+                raise JobError("that is no introduction")
             if flag >= 0:
                 messages.append(self._peers_arena.borrow(Loan(start, flag), size))
             elif size <= len(rest):
@@ -164,11 +176,6 @@ class Lanes:
                 callers.append(self._opened(self._listener.accept()[0]))
         return [*filter(None, callers)]
 
-    def accept_last(self) -> list[Lane]:
-        lanes = self.accept()
-        self._stop_listening()
-        return lanes
-
     def dial(self, address: str) -> Lane | None:
         """None unless its listener is of this user, and in this network namespace."""
         if not address:
@@ -178,7 +185,9 @@ class Lanes:
         if peer.connect_ex(self._guard(address)) or not self._make_arena():
             peer.close()
             return None
-        return self._opened(peer)
+        if lane := self._opened(peer):
+            lane.trust()
+        return lane
 
     def allocate(self, size: int) -> memoryview:
         arena = self._arena
@@ -195,12 +204,12 @@ class Lanes:
     def close(self) -> None:
         while self._all:
             self._all.pop().close()
-        self._stop_listening()
+        self.stop_listening()
         while self._guarded:
             forks.release(self._guarded.pop())
         self._arena = None
 
-    def _stop_listening(self) -> None:
+    def stop_listening(self) -> None:
         if self._listener:
             self._watch(self._listener.fileno(), 0)
             self._listener.close()

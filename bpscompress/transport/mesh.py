@@ -62,11 +62,13 @@ class Mesh:
         if not all_agree(len(self.worker.by_rank) == len(addresses)):
             return False
         names = {str(peer).encode(): peer for peer in range(len(addresses))}
-        for lane in self.server.lanes.accept_last():
+        for lane in self.server.lanes.accept():
             if (caller := names.pop(b"".join(lane.read()), None)) is None:
                 lane.close()
             else:
                 self.server.by_rank[caller] = lane
+                lane.trust()
+        self.server.lanes.stop_listening()
         return all_agree(not names)
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import mmap
 import time
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from threading import Lock
 
@@ -52,7 +53,8 @@ class Pool:
             kept = max(0 if wholly else self._needed, self._blocks[-1].stop if self._blocks else 0)
             kept += -kept % mmap.PAGESIZE
             if kept < self._touched:
-                self._pages.madvise(self._FORGET, kept, len(self._pages) - kept)
+                with suppress(OSError):  # as for locked pages, or in some sandboxes
+                    self._pages.madvise(self._FORGET, kept, len(self._pages) - kept)
             self._touched, self._needed, self._next_trim = kept, 0, now + _TRIM_SECONDS
 
     def _new_block(self, size: int) -> memoryview | None:

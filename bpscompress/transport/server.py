@@ -166,6 +166,9 @@ class ZmqServerLink:
 
     def _begin(self, start: Control) -> None:
         sockets.require_descriptors(start["label"], len(start["workers"]))
+        sockets.allow_descriptors(1024 + 3 * len(start["workers"]))  # if they all take lanes
+        if self.is_elastic:
+            self._lanes.stop_listening()
         for rank in list(self._tokens):
             self._drop(rank)
         self.label, self._job = start["label"], start["job"]
@@ -219,6 +222,10 @@ class ZmqServerLink:
             case {"job": self._job, "rank": int(rank)} if rank in self._awaited:
                 held = self._awaited.pop(rank)
                 self._ranks[token], self._tokens[rank] = rank, token
+                if lane := self._nearby.get(token):
+                    lane.trust()
+                if not self._awaited:
+                    self._lanes.stop_listening()
                 if rank == 0:
                     self._lr_file = LrFile.find(self._lr_address) if self._lr_address else None
                     source = "from lr.s" if self._lr_file else "with each push"

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import bpscompress as bps
-from bpscompress.transport import arena, pool
+from bpscompress.transport import arena, forks, pool
 from bpscompress.transport.mesh import Side
 
 SIZES = [0, 1, 15, 16, 17, 32_767, 32_768, 65_520, 65_537, 300_000]
@@ -25,6 +25,7 @@ def sides(monkeypatch):
     there.lanes.listen()
     here.by_rank[0] = here.lanes.dial(there.lanes.address)
     (there.by_rank[0],) = there.lanes.accept()
+    there.by_rank[0].trust()
     yield here, there
     here.lanes.close()
     there.lanes.close()
@@ -105,6 +106,36 @@ def test_another_user_gets_no_descriptor(sides, monkeypatch):
         assert there.lanes.accept() == []
         assert socket.recv_fds(caller, 1, 1)[:2] == (b"", [])
     assert here.lanes.dial(there.lanes.address) is None
+
+
+@pytest.mark.parametrize("header", [(1000, 0, -1), (1, 0, 0), None])
+def test_a_caller_that_is_not_known_gets_no_descriptor_and_cannot_stop_the_job(sides, header):
+    _, there = sides
+    with socket.socket(socket.AF_UNIX) as caller, open(os.devnull) as no_arena:
+        caller.connect("\0" + there.lanes.address)
+        (lane,), own = there.lanes.accept(), arena.Arena()
+        socket.send_fds(caller, [b"\1"], [own.fd if header else no_arena.fileno()])
+        caller.sendall(struct.pack("<QIi", *header) if header else b"")
+        assert (lane.read(), lane.is_closed) == ([], True)
+        assert socket.recv_fds(caller, 1, 1)[:2] == (b"", [])
+
+
+def test_a_server_stops_listening_for_lanes_once_all_have_come(run):
+    def work():
+        bps.barrier()
+        rows = [row.split() for row in Path("/proc/net/unix").read_text().splitlines()]
+        guarded = {each.removeprefix("ipc://") for each in forks._endpoints if "lane" in each}
+        return [row[3] for row in rows if row[-1] in guarded]
+
+    for flags in run(work, BPSCOMPRESS_SHARED_MEMORY=1):
+        assert flags == ["00000000"] * 2  # a listener's are others
+
+
+def test_a_system_that_will_not_take_pages_back_stops_nothing(monkeypatch):
+    monkeypatch.setattr(arena.Arena, "_FORGET", -1)
+    (shared := arena.Arena()).allocate(100_000)
+    shared.trim(wholly=True)
+    assert shared.lend(shared.allocate(100_000)) == (0, 0)
 
 
 def test_an_arena_gives_back_the_pages_that_it_has_stopped_using(monkeypatch):

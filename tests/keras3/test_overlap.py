@@ -106,3 +106,27 @@ def test_a_train_step_of_ones_own_may_do_anything_to_its_gradients(on_torch):
         return (k.fit(model, k.bps.DistributedOptimizer("sgd"), k.share(STEPS)) == before).all()
 
     assert on_torch.run(work) == [True, True]
+
+
+def test_only_some_workers_may_accumulate(on_torch):
+    def work(k):
+        passes = 1 + k.bps.rank()
+        optimizer = k.bps.DistributedOptimizer("sgd", backward_passes_per_step=passes)
+        return k.fit(k.mlp(), optimizer, k.share(4, passes)).tobytes()
+
+    assert len({*on_torch.run(work)}) == 1
+
+
+def test_after_a_pass_that_raised_another_backward_pass_sends_nothing(on_torch):
+    def work(k):
+        model, steps = k.mlp(), iter([1, 1, 1, 0])
+        hook = model.layers[1].kernel.value.register_hook(lambda x: x * (1 / next(steps)))
+        with suppress(ZeroDivisionError):
+            k.fit(model, k.bps.DistributedOptimizer("sgd"), k.share(STEPS))
+        hook.remove()
+        if k.bps.rank() == 0:
+            model(k.share(1)[0]).sum().backward()
+        k.bps.barrier()
+        return k.bps.stats().tensors["0/dense/kernel"].raw_bytes // (4 * 64 * 24)
+
+    assert on_torch.run(work) == [3, 3]

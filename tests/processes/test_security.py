@@ -187,6 +187,22 @@ def test_a_payload_that_is_altered_on_its_way_is_sent_again(cluster, is_back):
     assert "altered on its way" in "".join(role.output for role in cluster.roles)
 
 
+def test_so_is_a_greeting(cluster):
+    spoilt = []
+
+    def spoil(data, is_back):
+        """The first thing that follows ZeroMQ's own handshake."""
+        if is_back or spoilt or len(data) < 250 or b"HELLO" in data or b"INITIATE" in data:
+            return data
+        spoilt.append(data)
+        return data[:150] + bytes([data[150] ^ 1]) + data[151:]
+
+    cluster.variables |= security(SECRET)
+    with behind_a_relay(cluster, exchange_words, spoil):
+        pass
+    assert spoilt
+
+
 def test_a_recording_of_a_workers_connection_gets_no_welcome(cluster):
     recordings = {}
 
