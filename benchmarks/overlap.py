@@ -3,7 +3,7 @@
 Two workers and a server run on hosts of their own. A first job times the backward pass, and the
 links are then shaped so that the exchange takes about as long.
 
-    python benchmarks/overlap.py
+    python benchmarks/overlap.py [--keras]
 """
 
 import argparse
@@ -18,10 +18,14 @@ from bpscompress.bench.timing import medians, seconds
 LAYERS, WIDTH, WORKERS = 12, 1024, 2
 
 
-def work(batch: int, steps: int) -> None:
-    # Workers on separate hosts do not take each other's cores.
+def take_own_cores() -> None:
+    """Workers on separate hosts do not take each other's."""
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[int(os.environ["DMLC_WORKER_ID"]) :: WORKERS] or cores)
+
+
+def work(batch: int, steps: int) -> None:
+    take_own_cores()
 
     import torch
 
@@ -64,7 +68,38 @@ def work(batch: int, steps: int) -> None:
         report(**medians(rounds))
 
 
-def measure(link: float | None, batch: int, steps: int) -> dict[str, float]:
+def work_in_keras(batch: int, steps: int) -> None:
+    take_own_cores()
+    os.environ["KERAS_BACKEND"] = "torch"
+
+    import keras
+
+    import bpscompress.keras as bps
+
+    bps.init()
+    x, models = keras.random.normal((batch, WIDTH)), {}
+    for way in ("alone", "after", "during"):
+        layers = (keras.layers.Dense(WIDTH, "tanh") for _ in range(LAYERS))
+        models[way], optimizer = keras.Sequential([keras.Input((WIDTH,)), *layers]), "sgd"
+        if way != "alone":
+            optimizer = bps.DistributedOptimizer("sgd", compression_params=PRESETS["onebit"])
+        models[way].compile(optimizer, "mse")
+    # A `scale_loss` that Keras's own step does not call directly gives no head start.
+    usual = models["after"].optimizer.scale_loss
+    models["after"].optimizer.scale_loss = lambda loss: usual(loss)
+
+    def milliseconds(model: keras.Model) -> float:
+        bps.barrier()
+        return 1000 * max(bps.allgather_object(seconds(lambda: model.train_on_batch(x, x))))
+
+    rounds = [{way: milliseconds(each) for way, each in models.items()} for _ in range(steps + 2)]
+    if bps.rank() == 0:
+        report(**medians(rounds[2:]))
+
+
+def measure(
+    work: Callable[[int, int], None], link: float | None, batch: int, steps: int
+) -> dict[str, float]:
     times: dict[str, float] = {}
     with cluster(link, WORKERS, 1) as hosts:
         hosts.run(calling(work, batch, steps), times.update)
@@ -75,13 +110,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=21)
+    parser.add_argument("--keras", action="store_true", help="time Keras's step on PyTorch")
     args = parser.parse_args()
     bits = WORKERS * LAYERS * WIDTH * (WIDTH + 32)  # what the server's link carries
-    link = 1.2 * bits / (measure(None, args.batch, min(args.steps, 5))["backward"] / 1000)
-    ms = measure(link, args.batch, args.steps)
+    backward = measure(work, None, args.batch, min(args.steps, 5))["backward"]
+    link = 1.2 * bits / (backward / 1000)
+    ms = measure(work_in_keras if args.keras else work, link, args.batch, args.steps)
     exchange, hidden = ms["after"] - ms["alone"], ms["after"] - ms["during"]
     print(
-        f"{link / 1e6:.0f} Mbit/s: backward pass {ms['backward']:.0f} ms, exchange "
+        f"{link / 1e6:.0f} Mbit/s: backward pass {ms.get('backward', backward):.0f} ms, exchange "
         f"{exchange:.0f} ms, of which {hidden:.0f} ms ({hidden / exchange:.0%}) are hidden"
     )
 

@@ -95,7 +95,7 @@ def history(tmp_path, monkeypatch):
     [
         ("docs/api.md", []),
         ("bpscompress/mxnet/_trainer.py", ["gluon"]),
-        ("csrc/topk.h", ["emulation", "fuzz", "packaging"]),
+        ("csrc/topk.h", ["emulation", "arm", "fuzz", "packaging"]),
         ("tests/test_with_an_mpi_test.py", ["mpi"]),
         ("tests/jobs.py", [*GROUPS]),
         ("pyproject.toml", [*GROUPS]),

@@ -25,8 +25,12 @@ _LONGEST_HANDSHAKE_SECONDS = 5.0  # after that, another connection may fare bett
 
 
 class _Attempt:
-    def __init__(self, owner: Sockets, endpoint: str, data: bool, key: bytes) -> None:
-        self.socket, self.monitor = owner.connection(endpoint, data=data, key=key)
+    def __init__(
+        self, owner: Sockets, endpoint: str, data: bool, key: bytes, is_urgent: bool = True
+    ) -> None:
+        self.socket, self.monitor = owner.connection(
+            endpoint, data=data, key=key, is_urgent=is_urgent
+        )
         self.began = time.monotonic()
         self.line: Line | None = None  # while it is connected
         self.connected_at = 0.0
@@ -56,7 +60,7 @@ class Caller:
         self._sealer = Sealer(key)
         self._stamps = self._sealer.new_line()
         self._current: _Attempt | None = None  # the one that has had our greeting
-        self._spare: _Attempt | None = self._dial()
+        self._spare: _Attempt | None = self._dial(is_urgent=False)  # nobody counts its seconds
         self._greetings, self._welcome_seconds, self._welcome_due = 0, _WELCOME_SECONDS, 0.0
         self._is_welcome = self._may_send = self._is_direct = False
         self._heard = self._next_look = self._next_knock = time.monotonic()
@@ -201,7 +205,7 @@ class Caller:
             return
         # TCP would try the old connection at ever longer intervals, and from the old address.
         longest = min(max(self._timeout / 2, 1), _LONGEST_HANDSHAKE_SECONDS)
-        if self._spare is None or now - self._spare.began > longest:
+        if self._spare is None or now - max(self._spare.began, self._spare.connected_at) > longest:
             self._drop(self._spare)
             self._spare = self._dial()
         self._troubled_since = self._troubled_since or now

@@ -175,14 +175,17 @@ class Sockets:
         self._door = door.Door(monitor, self.bind(socket, endpoint))
         return self._door
 
-    def connection(self, endpoint: str, *, data: bool, key: bytes = b"") -> tuple[Socket, Socket]:
-        """A watched socket, and the monitor that tells when its connection ends."""
+    def connection(
+        self, endpoint: str, *, data: bool, key: bytes = b"", is_urgent: bool = False
+    ) -> tuple[Socket, Socket]:
+        """A watched socket, and the monitor that tells when its connection ends. One that
+        `is_urgent` keeps trying without longer pauses."""
         socket = self.watch(self._socket(zmq.DEALER, data))
         socket.setsockopt(zmq.IPV6, "[" in endpoint)
         socket.setsockopt(zmq.HANDSHAKE_IVL, 0)  # the caller judges a silence
         socket.setsockopt(zmq.CONNECT_TIMEOUT, _CONNECT_MS)
         socket.setsockopt(zmq.RECONNECT_IVL, 50)
-        socket.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
+        socket.setsockopt(zmq.RECONNECT_IVL_MAX, 0 if is_urgent else 500)
         if key:
             socket.setsockopt(zmq.PLAIN_USERNAME, b"worker")
             socket.setsockopt(zmq.PLAIN_PASSWORD, _password(key))

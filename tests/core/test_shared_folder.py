@@ -13,7 +13,7 @@ from bpscompress.checkpoint import files
 from bpscompress.exchange.pipeline import Pipeline
 from forked import torch_is_slow
 from interrupting import contents_of
-from jobs import needs_namespaces
+from jobs import APART, needs_namespaces
 from reference import CODECS, STATEFUL, gradient
 
 SIZE, PIECES = 300_000, {"BYTEPS_PARTITION_BYTES": 200_000}
@@ -92,7 +92,7 @@ def test_a_checkpoint_is_the_same_whoever_sees_the_folder_and_if_all_do_it_spare
             assert {*bps.default_job().registry.arrays_of("own")["own_rank"]} == {bps.rank()}
         return moved
 
-    moved = backend(work, 3, **PIECES)[0]
+    moved = backend(work, 3, **PIECES | APART)[0]
     assert (
         contents_of(tmp_path / "all")
         == contents_of(tmp_path / "some")
