@@ -124,6 +124,7 @@ def test_a_server_stops_listening_for_lanes_once_all_have_come(run):
     def work():
         bps.barrier()
         rows = [row.split() for row in Path("/proc/net/unix").read_text().splitlines()]
+        bps.barrier()  # so that no lane had closed by then
         guarded = {each.removeprefix("ipc://") for each in forks._endpoints if "lane" in each}
         return [row[3] for row in rows if row[-1] in guarded]
 
