@@ -74,7 +74,7 @@ def _compare_codecs(console: Console) -> int:
     console.print(_table(latest))
     console.print(
         "Bytes are one worker's gradients, with headers; about as many come back.\n"
-        "The times are for loopback. The slower the link, the more the bytes matter."
+        "The times are for one host. The slower the link, the more the bytes matter."
     )
     return 0
 

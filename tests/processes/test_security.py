@@ -171,36 +171,35 @@ def test_nor_does_the_wire_to_a_server(cluster, secret):
     assert shown == (secret is None,) * 3
 
 
-@pytest.mark.parametrize("is_back", [False, True])
-def test_a_payload_that_is_altered_on_its_way_is_sent_again(cluster, is_back):
-    spoilt = []
-
-    def spoil(data, way):
-        if way != is_back or len(data) < 60_000 or spoilt:
-            return data
-        spoilt.append(data)
-        return data[:30_000] + bytes([data[30_000] ^ 1]) + data[30_001:]
-
-    cluster.variables |= security(SECRET)
-    with behind_a_relay(cluster, exchange_words, spoil):
-        pass
-    assert "altered on its way" in "".join(role.output for role in cluster.roles)
-
-
-def test_so_is_a_greeting(cluster):
+def exchange_with_one_bit_flipped(cluster, is_target, at):
+    """In the first bytes on their way that `is_target` picks."""
     spoilt = []
 
     def spoil(data, is_back):
-        """The first thing that follows ZeroMQ's own handshake."""
-        if is_back or spoilt or len(data) < 250 or b"HELLO" in data or b"INITIATE" in data:
+        if spoilt or not is_target(data, is_back):
             return data
         spoilt.append(data)
-        return data[:150] + bytes([data[150] ^ 1]) + data[151:]
+        return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
 
     cluster.variables |= security(SECRET)
     with behind_a_relay(cluster, exchange_words, spoil):
         pass
     assert spoilt
+
+
+@pytest.mark.parametrize("is_back", [False, True])
+def test_a_payload_that_is_altered_on_its_way_is_sent_again(cluster, is_back):
+    exchange_with_one_bit_flipped(
+        cluster, lambda x, way: way == is_back and len(x) >= 60_000, 30_000
+    )
+    assert "altered on its way" in "".join(role.output for role in cluster.roles)
+
+
+def test_so_is_a_greeting(cluster):
+    def follows_zeromqs_handshake(data, is_back):
+        return not (is_back or len(data) < 250 or b"HELLO" in data or b"INITIATE" in data)
+
+    exchange_with_one_bit_flipped(cluster, follows_zeromqs_handshake, 150)
 
 
 def test_a_recording_of_a_workers_connection_gets_no_welcome(cluster):
