@@ -85,9 +85,13 @@ def serve():
 
     importlib.import_module(sys.argv[1])
     answers, original = os.fdopen(os.dup(1), "wb"), dict(os.environ)
+    arguments, folder = [*sys.argv], os.getcwd()
     os.dup2(2, 1)
     while sys.stdin.buffer.peek(1):
         function, variables = pickle.load(sys.stdin.buffer)
+        # If a test changed these, a worker that is started later would seem to be another job's.
+        sys.argv[:] = arguments
+        os.chdir(folder)
         os.environ.clear()
         os.environ.update(original | {name: str(value) for name, value in variables.items()})
         try:
