@@ -38,6 +38,7 @@ JOB_VARIABLES = (
     *(f"BYTEPS_{name}" for name in ("FORCE_DISTRIBUTED", "PARTITION_BYTES", "MIN_COMPRESS_BYTES")),
     *(f"BYTEPS_TRACE_{name}" for name in ("ON", "START_STEP", "END_STEP", "DIR")),
     "BYTEPS_ENABLE_ASYNC",
+    *(f"GLOO_{name}" for name in ("SOCKET_IFNAME", "DEVICE_TRANSPORT")),
     "BPSCOMPRESS_HOST_SUM",
     "BPSCOMPRESS_MIN_WORKERS",
     "BPSCOMPRESS_SHARED_MEMORY",
@@ -94,6 +95,8 @@ class Settings(Launch):
     trace: Trace | None
     interface: str | None
     node_host: str | None
+    gloo_interface: str | None  # the first, if Gloo has several
+    gloo_transport: str
     min_workers: int  # for a scheduler. With 0, the job needs all its workers
     launch: str | None
     job_folder: str | None
@@ -190,6 +193,8 @@ def read_settings(
         trace=_read_trace(variables),
         interface=variables.text("DMLC_INTERFACE"),
         node_host=variables.text("DMLC_NODE_HOST"),
+        gloo_interface=(variables.text("GLOO_SOCKET_IFNAME") or "").partition(",")[0] or None,
+        gloo_transport=variables.text("GLOO_DEVICE_TRANSPORT") or "TCP",
         min_workers=_checked_min_workers(read_min_workers(environ), start),
         launch=variables.text(LAUNCH),
         job_folder=variables.text(JOB_FOLDER),

@@ -7,7 +7,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from .._errors import ConfigError
@@ -92,6 +92,18 @@ def address_of(interface: str) -> str | None:
             return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, request)[20:24])
         except OSError:
             return None
+
+
+def own_by_name() -> str:
+    """The first of this host's addresses that its name stands for, or else loopback."""
+    with suppress(socket.gaierror, UnicodeError):
+        for family, *_, place in socket.getaddrinfo(
+            socket.gethostname(), 0, type=socket.SOCK_STREAM
+        ):
+            with suppress(OSError), socket.socket(family) as probe:
+                probe.bind(place)
+                return str(place[0])
+    return "127.0.0.1"
 
 
 def chosen_address(settings: Settings) -> tuple[str, str] | None:

@@ -2,7 +2,7 @@
 
 All ranks go through the same cycles. Each cycle tells every rank how much it is to get, and then
 moves whatever was ready. So it never matters in which order the ranks have their tensors.
-Ranks that are all on one host send their pushes and results through a `Mesh` instead.
+A cycle takes two round trips. So pushes and results go through a `Mesh`, if the ranks can make one.
 """
 
 import json
@@ -38,6 +38,7 @@ _CYCLE_BYTES = 4 << 20
 _LEAST_PAUSE, _PAUSE_WHILE_BUSY, _LONGEST_PAUSE = 0.0005, 0.002, 0.1
 # A cycle takes processor time, so while kernels are making more, a few bytes wait for them.
 _PAUSE_WHILE_WORKING, _WORTH_A_CYCLE = 0.03, 800_000
+_ALL = 1 << 62  # a rank that is leaving needs no more messages
 _VERDICT_SECONDS = 3.0
 _PLACING_SECONDS = 1.0  # for so long after its own request, a rank expects the same from the others
 
@@ -57,6 +58,9 @@ class AllToAll:
         self._leaving = False
         self._complaint: JobError | None = None
         self._is_ending = False  # the last cycle has shown that a rank has left
+        # In messages through the mesh: what each rank must have before the end, and what it has.
+        self._owed: list[int] | None = None
+        self._confirmed = [0] * gloo.size
         mesh = gloo.mesh
         self.worker = AllToAllWorkerLink(self, self._failures, mesh.worker if mesh else None)
         self.server = AllToAllServerLink(self, self._failures, mesh.server if mesh else None)
@@ -68,7 +72,7 @@ class AllToAll:
 
     def send(self, rank: int, kind: int, data: Bytes) -> None:
         if rank == self.rank:
-            self._deliver(rank, kind, memoryview(data))
+            self.deliver(rank, kind, memoryview(data))
         else:
             self._outboxes[rank].append((kind, data))
             self._unsent += len(data)
@@ -92,6 +96,12 @@ class AllToAll:
         self._thread.join(_VERDICT_SECONDS)
         self._failures.append(own)
         return type(self._failures[0])(*self._failures[0].args)
+
+    def note_closed(self, rank: int) -> None:
+        """If that rank has died, the next cycle says so instead. After the last, nobody hears."""
+        ends = " and ".join(self.labels[each] for each in sorted([self.rank, rank]))
+        self._complaint = self._complaint or PeerLost(f"a connection between {ends} has broken")
+        self.hurry()
 
     def leave(self) -> None:
         """Returns once the others have its share of the results. The cycles end there, since no
@@ -140,7 +150,7 @@ class AllToAll:
 
     def _cycle(self) -> tuple[bool, str | None]:
         """Returns whether any rank sent anything, and who has left, if this cycle is the last."""
-        leaving, working = self._leaving, self.server.working
+        leaving, working = self._leaving, self._has_results_to_give()
         shares: list[list[Bytes]]
         if complaint := self._complaint:
             word = json.dumps([str(complaint), isinstance(complaint, PeerLost)]).encode()
@@ -156,9 +166,11 @@ class AllToAll:
             working,
             self.worker.serves_groups,
         )
-        rows = np.array([[size, *flags] for size in sizes], np.int64)
+        heard = self._gloo.mesh.worker.received if self._gloo.mesh else [0] * len(sizes)
+        rows = np.array([[size, heard[rank], *flags] for rank, size in enumerate(sizes)], np.int64)
         columns = self._gloo.exchange_sizes(rows).T.tolist()
-        due, sending, backlogs, failing, left, at_work, groups = columns
+        due, confirmed, sending, backlogs, failing, left, at_work, groups = columns
+        self._confirmed = [_ALL if gone else n for n, gone in zip(confirmed, left, strict=True)]
         if any(sending):
             pieces = [np.frombuffer(piece, np.uint8) for share in shares for piece in share]
             data = np.frombuffer(self.allocate(sum(sizes)), np.uint8)
@@ -171,7 +183,7 @@ class AllToAll:
             received = finish().data
             for rank, size in enumerate(due):
                 for kind, body in _frames(received[:size]):
-                    self._deliver(rank, kind, body)
+                    self.deliver(rank, kind, body)
                 received = received[size:]
         # A rank leaves with all its results, so servers at rest have given out the others' too.
         # Only a word that they gave after it had left counts, since a mesh works between cycles.
@@ -179,6 +191,17 @@ class AllToAll:
         self._is_ending = (all if any(groups) else any)(left)
         last &= self._is_ending
         return any(sending), self.labels[left.index(1)] if last else None
+
+    def _has_results_to_give(self) -> bool:
+        """What it sends after its first rest does not count, or the end might never come."""
+        if not self._is_ending or self._gloo.mesh is None:
+            self._owed = None
+            return self.server.working
+        if self._owed is None:
+            if self.server.working:
+                return True
+            self._owed = [self._gloo.mesh.server.sent[rank] for rank in range(len(self.labels))]
+        return any(had < owed for had, owed in zip(self._confirmed, self._owed, strict=True))
 
     def _take(self, outbox: deque[tuple[int, Bytes]]) -> list[Bytes]:
         pieces: list[Bytes] = []
@@ -189,7 +212,7 @@ class AllToAll:
             space -= len(data)
         return pieces
 
-    def _deliver(self, sender: int, kind: int, data: memoryview) -> None:
+    def deliver(self, sender: int, kind: int, data: memoryview) -> None:
         if kind == _PUSH:
             self.server.deliver(Message(sender, data))
         elif kind == _RESULT:
@@ -219,12 +242,12 @@ class _AllToAllEnd(End[Item]):
         super().__init__(failures)
         self._cycles, self.label, self._waiting = cycles, cycles.labels[cycles.rank], True
         self._side = side
+        if side:
+            side.on_close = cycles.note_closed
 
     @property
     def working(self) -> bool:
-        return not (self._waiting and self.inbox.empty()) or bool(
-            self._side and self._side.is_sending
-        )
+        return not (self._waiting and self.inbox.empty())
 
     def deliver(self, event: Item) -> None:
         self.inbox.put(event)
@@ -237,9 +260,8 @@ class _AllToAllEnd(End[Item]):
         try:
             if self._side is None:
                 return [*super().poll(seconds)]
-            events = super().poll(0)
-            is_last = any(isinstance(event, Departure) for event in events)
-            return [*self._side.poll(0 if events else seconds, is_last), *events]
+            wait = seconds if self.inbox.empty() else 0
+            return [*self._side.poll(wait), *super().poll(0)]
         finally:
             self._waiting = False
 
@@ -250,13 +272,15 @@ class _AllToAllEnd(End[Item]):
         return self._cycles.fail(reason, lost)
 
     def _allocate(self, size: int) -> memoryview:
-        return (self._side.lanes if self._side else self._cycles).allocate(size)
+        return (self._side or self._cycles).allocate(size)
 
     def _send(self, rank: int, kind: int, data: Bytes) -> None:
-        if self._side:
-            self._side.by_rank[rank].send(data)
-        else:
+        if self._side is None:
             self._cycles.send(rank, kind, data)
+        elif rank == self._cycles.rank:
+            self._cycles.deliver(rank, kind, memoryview(data))
+        else:
+            self._side.send(rank, data)
 
     def _close(self) -> None:
         if self._side:

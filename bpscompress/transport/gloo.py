@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import timedelta
 from socket import gethostname
 from threading import Thread
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,14 +21,14 @@ from .._errors import ConfigError, JobError
 from .._log import listed, log
 from .._version import __version__
 from ..settings import RankInfo, Settings
+from . import addresses
+from .cables import Outlet, Seals
 from .link import PeerLost
-from .mesh import Mesh
+from .mesh import Contact, Mesh
 from .pool import Pool
 from .scheduler import REMINDER_SECONDS, never_joined
+from .sealing import Forged, Seal
 from .sockets import allow_descriptors
-
-if TYPE_CHECKING:
-    from .sealing import Seal
 
 _ROLL_CALL_SECONDS = 2.0
 _POOL_BYTES = 128 << 20
@@ -38,7 +38,7 @@ Number = TypeVar("Number", np.uint8, np.int64)
 
 
 class Gloo:
-    """Gloo carries everything, whatever the script's own group uses. With a secret it is sealed.
+    """Gloo carries the cycles, whatever the script's own group uses. With a secret they are sealed.
 
     No group is registered with PyTorch, so a script may destroy its own before it ends.
     """
@@ -48,17 +48,25 @@ class Gloo:
         self._timeout = settings.timeout
         self._sizes_seal: Seal | None = None
         self._data_seal: Seal | None = None
+        self._cable_seals: Seals | None = None
         self.pool = Pool(_POOL_BYTES)
-        self.mesh = Mesh() if settings.shares_memory else None  # if all ranks are on one host
-        has_mesh = False
+        self.mesh: Mesh | None = None  # unless some ranks cannot connect
+        mesh = Mesh(self.pool, settings.shares_memory, _own_address(settings))
         try:
-            has_mesh = self._join(settings, timedelta(seconds=settings.timeout))
+            if self._join(settings, mesh, timedelta(seconds=settings.timeout)):
+                self.mesh = mesh
+            elif mesh.obstacle:
+                log.warning(
+                    "%s %s. So the job's payloads go through Gloo, which takes several round "
+                    "trips more for each exchange",
+                    self.labels[self.rank],
+                    mesh.obstacle,
+                )
         except RuntimeError as error:
             raise JobError(f"torch.distributed could not join the job: {_gist(error)}") from None
         finally:
-            if self.mesh and not has_mesh:
-                self.mesh.close()
-                self.mesh = None
+            if self.mesh is None:
+                mesh.close()
 
     def exchange_sizes(self, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
         """A row goes to each rank, and one comes from each."""
@@ -106,7 +114,7 @@ class Gloo:
 
         return finish
 
-    def _join(self, settings: Settings, timeout: timedelta) -> bool:
+    def _join(self, settings: Settings, mesh: Mesh, timeout: timedelta) -> bool:
         """Returns whether the mesh is whole."""
         if dist.is_initialized():
             store = _default_store()
@@ -122,8 +130,8 @@ class Gloo:
                 world_size=self.size,
             )
         salt = secrets.token_hex(32) if settings.secret else None
-        lanes = self.mesh.server.lanes.address if self.mesh else ""
-        own = [gethostname(), os.getpid(), __version__, settings.rank_info.local_size, lanes, salt]
+        local_size = settings.rank_info.local_size
+        own = [gethostname(), os.getpid(), __version__, local_size, mesh.contact, salt]
         self._store.set(f"member/{self.rank}", json.dumps(own))
         members = [json.loads(self._store.get(f"member/{rank}")) for rank in range(self.size)]
         members[self.rank] = own  # whatever the store says, this rank's keys are new
@@ -143,11 +151,10 @@ class Gloo:
         )
         try:
             self._agree_on_keys(settings.secret, members)
-            addresses = [member[4] for member in members]
-            if not (self.mesh and all(addresses)):
-                return False
-            allow_descriptors(1024 + 6 * hosts.count(hosts[self.rank]))
-            return self.mesh.connect(self.rank, addresses, self._all_agree)
+            offers = (member[4] for member in members)
+            contacts = [Contact(lanes, outlet and Outlet(*outlet)) for lanes, outlet in offers]
+            allow_descriptors(1024 + 5 * self.size + 4 * hosts.count(hosts[self.rank]))
+            return mesh.connect(self.rank, contacts, self._cable_seals, self._all_agree)
         except JobError:
             self.close()  # Gloo's threads would abort a process that is exiting
             raise
@@ -165,13 +172,12 @@ class Gloo:
             has, lacks = (self.labels[salted.index(each)] for each in (True, False))
             raise JobError(f"{has} has a BPSCOMPRESS_SECRET, and {lacks} has none. {fix}")
         if secret:
-            from .sealing import Forged, Seal
-
             job = json.dumps(members).encode()
-            self._sizes_seal, self._data_seal = (
+            self._sizes_seal, self._data_seal, pushes, results = (
                 Seal(secret, job, purpose, self.rank, self.labels, self.pool.allocate)
-                for purpose in ("sizes", "data")
+                for purpose in ("sizes", "data", "pushes", "results")
             )
+            self._cable_seals = Seals(pushes, results)
             try:
                 self.exchange_sizes(rows)
             except Forged as error:
@@ -249,6 +255,16 @@ class Gloo:
             f"{who} died, was cut off, or has been silent for {self._timeout:g} s "
             f"(BPSCOMPRESS_TIMEOUT). torch.distributed says: {gist}"
         )
+
+
+def _own_address(settings: Settings) -> str | None:
+    """The one that Gloo takes, so that cables use the network that the user has meant. There is
+    none if Gloo has been told to use more than plain TCP, such as its TLS."""
+    if settings.gloo_transport != "TCP":
+        return None
+    if settings.gloo_interface:
+        return addresses.address_of(settings.gloo_interface)
+    return addresses.own_by_name()
 
 
 def _default_store() -> dist.Store:

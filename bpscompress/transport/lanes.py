@@ -45,10 +45,6 @@ class Lane:
         peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         watch(self.fd, select.POLLIN)
 
-    @property
-    def is_sending(self) -> bool:
-        return bool(self._unsent)
-
     def trust(self) -> None:
         """The other end is one of the job's. Until then it may only say who it is."""
         self._is_trusted = True
@@ -158,6 +154,10 @@ class Lanes:
     def fd(self) -> int | None:
         """It is ready when there is a lane to `accept`."""
         return self._listener.fileno() if self._listener else None
+
+    @property
+    def are_in_use(self) -> bool:
+        return bool(self._all)
 
     def listen(self) -> None:
         if self._make_arena():

@@ -49,7 +49,8 @@ def _stream(root: bytes, name: str) -> Iterator[tuple[AESGCM, bytes]]:
 
 
 class Seal:
-    """An array holds a share for each rank in turn, whose plain `lengths` both sides know."""
+    """An array holds a share for each rank in turn from the `first` on, whose plain `lengths` both
+    sides know."""
 
     def __init__(
         self,
@@ -72,16 +73,20 @@ class Seal:
         """The shares' lengths once they are sealed."""
         return [length + TAG_BYTES * -(-length // _RECORD_BYTES) for length in lengths]
 
-    def wrap(self, plain: NDArray[np.uint8], lengths: Sequence[int]) -> NDArray[np.uint8]:
+    def wrap(
+        self, plain: NDArray[np.uint8], lengths: Sequence[int], first: int = 0
+    ) -> NDArray[np.uint8]:
         sealed = np.frombuffer(self._allocate(sum(self.grown(lengths))), np.uint8)
-        for peer, inner, outer in _records(lengths):
+        for peer, inner, outer in _records(lengths, first):
             cipher, nonce = next(self._to[peer])
             cipher.encrypt_into(nonce, plain.data[inner], None, sealed.data[outer])
         return sealed
 
-    def unwrap(self, sealed: NDArray[np.uint8], lengths: Sequence[int]) -> NDArray[np.uint8]:
+    def unwrap(
+        self, sealed: NDArray[np.uint8], lengths: Sequence[int], first: int = 0
+    ) -> NDArray[np.uint8]:
         plain = np.frombuffer(self._allocate(sum(lengths)), np.uint8)
-        for peer, inner, outer in _records(lengths):
+        for peer, inner, outer in _records(lengths, first):
             cipher, nonce = next(self._from[peer])
             try:
                 cipher.decrypt_into(nonce, sealed.data[outer], None, plain.data[inner])
@@ -95,10 +100,10 @@ class Seal:
         return plain
 
 
-def _records(lengths: Sequence[int]) -> Iterator[tuple[int, slice, slice]]:
+def _records(lengths: Sequence[int], first: int) -> Iterator[tuple[int, slice, slice]]:
     """Each one's peer, and its place among the plain bytes and among the sealed."""
     inner = outer = 0
-    for peer, length in enumerate(lengths):
+    for peer, length in enumerate(lengths, first):
         for start in range(0, length, _RECORD_BYTES):
             size = min(_RECORD_BYTES, length - start)
             yield peer, slice(inner, inner + size), slice(outer, outer + size + TAG_BYTES)

@@ -21,7 +21,7 @@ SIZES = [0, 1, 15, 16, 17, 32_767, 32_768, 65_520, 65_537, 300_000]
 def sides(monkeypatch):
     """Two that are joined by a lane, with arenas of 1 MB."""
     monkeypatch.setattr(arena, "_ARENA_BYTES", 1 << 20)
-    here, there = Side(), Side()
+    here, there = (Side(pool.Pool(1 << 20)) for _ in range(2))
     there.lanes.listen()
     here.by_rank[0] = here.lanes.dial(there.lanes.address)
     (there.by_rank[0],) = there.lanes.accept()
@@ -85,7 +85,9 @@ def test_what_was_sent_before_one_end_closed_is_still_read(sides):
     here.by_rank[0].send(b"x" * 100_000)
     here.by_rank[0].send(b"last words")
     here.lanes.close()
-    arrived = [bytes(data) for _, data in there.poll(0, to_the_end=True)]
+    arrived = []
+    while not there.by_rank[0].is_closed:
+        arrived += (bytes(data) for _, data in there.poll(0))
     assert (arrived, there.by_rank[0].is_closed) == ([b"x" * 100_000, b"last words"], True)
     there.by_rank[0].send(b"too late")
 

@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from ways import WAYS, going
 
 import bpscompress as bps
 from bpscompress.bench.network import network
@@ -39,11 +40,13 @@ def torchrun(ranks, *options, host="127.0.0.1", port=None):
 
 
 near_and_apart = pytest.mark.parametrize("way", [{}, APART], ids=["near", "apart"])
+every_way = pytest.mark.parametrize("way", WAYS)
 
 
-@near_and_apart
+@every_way
 def test_every_codec_follows_the_arithmetic_in_any_order_of_submission(two, way):
-    assert_all_codecs_follow_the_arithmetic(two.run(all_codecs, 3, **SMALL_PARTITIONS | way))
+    results = two.run(going(way, all_codecs), 3, **SMALL_PARTITIONS)
+    assert_all_codecs_follow_the_arithmetic(results)
 
 
 def test_a_rank_that_waits_for_its_kernels_goes_on_when_they_are_done(two):
@@ -58,7 +61,7 @@ def test_a_rank_that_waits_for_its_kernels_goes_on_when_they_are_done(two):
                 sums.append(bps.push_pull(np.ones(1), "second", average=False) + first.wait()[0])
         return np.ravel(sums).tolist()
 
-    assert two.run(work, BPSCOMPRESS_TIMEOUT=20, **APART) == [[3] * 4] * 2
+    assert two.run(going("gloo", work), BPSCOMPRESS_TIMEOUT=20) == [[3] * 4] * 2
 
 
 @pytest.mark.slow("pytorch")
@@ -93,7 +96,7 @@ def test_ranks_that_disagree_all_hear_both_sides(two):
         assert re.search(r"disagree on 'w'.*\(5,\).*\(6,\)", text, re.DOTALL), text
 
 
-@near_and_apart
+@every_way
 def test_a_rank_that_leaves_waits_for_nobody_and_the_others_keep_their_results(two, tmp_path, way):
     def work():
         handles = [bps.push_pull_async(np.ones(2_000_000, "f4"), str(i), False) for i in range(5)]
@@ -106,7 +109,7 @@ def test_a_rank_that_leaves_waits_for_nobody_and_the_others_keep_their_results(t
                 bps.push_pull(np.ones(1), "late")
         return [float(handle.wait().min()) for handle in handles]
 
-    assert two.run(work, 3, **way) == [[3] * 5] * 3
+    assert two.run(going(way, work), 3) == [[3] * 5] * 3
 
 
 @pytest.mark.slow("pytorch")

@@ -1,9 +1,12 @@
 """The torch backend with a secret."""
 
+import socket
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 import pytest
+from ways import going
 
 import bpscompress as bps
 from bpscompress.transport import sealing
@@ -29,23 +32,40 @@ def on_the_wire(watch):
     return mock.patch.object(Gloo, "_start", watched)
 
 
+@contextmanager
+def recording(seen):
+    """Adds to `seen` all that this rank sends, through Gloo or through its own connections."""
+    send = socket.socket.sendmsg
+
+    def recorded(self, parts, *rest):
+        count = send(self, parts, *rest)
+        seen.extend(b"".join(parts)[:count])
+        return count
+
+    through_gloo = on_the_wire(lambda sent, _: seen.extend(sent.tobytes()))
+    with through_gloo, mock.patch.object(socket.socket, "sendmsg", recorded):
+        yield
+
+
 @pytest.mark.slow("pytorch")
-def test_every_codec_follows_the_arithmetic(two):
-    results = two.run(all_codecs, 3, BPSCOMPRESS_SECRET=SECRET, **SMALL_PARTITIONS | APART)
+@pytest.mark.parametrize("way", ["cables", "both", "gloo"])
+def test_every_codec_follows_the_arithmetic(two, way):
+    results = two.run(going(way, all_codecs), 3, BPSCOMPRESS_SECRET=SECRET, **SMALL_PARTITIONS)
     assert_all_codecs_follow_the_arithmetic(results)
 
 
 @pytest.mark.parametrize("secret", ["", SECRET])
-def test_the_wire_shows_no_payload_object_or_name(two, secret):
+@pytest.mark.parametrize("way", ["cables", "gloo"])
+def test_the_wire_shows_no_payload_object_or_name(two, secret, way):
     def work():
         seen, values = bytearray(), np.frombuffer(b"gradient" * 2_000_000, "f4")
-        with on_the_wire(lambda sent, _: seen.extend(sent.tobytes())):
+        with recording(seen):
             np.testing.assert_array_equal(bps.push_pull(values.copy(), "tensor's name"), values)
             assert bps.allgather_object("an object") == ["an object"] * 2
             bps.barrier()
         return [word in seen for word in (b"gradient", b"tensor's name", b"an object")]
 
-    shown = np.any(two.run(work, BPSCOMPRESS_SECRET=secret, **APART), axis=0)
+    shown = np.any(two.run(going(way, work), BPSCOMPRESS_SECRET=secret), axis=0)
     assert shown.tolist() == [not secret] * 3
 
 
@@ -85,7 +105,7 @@ def test_a_message_that_is_altered_or_replayed_fails_the_job(two, sizes, replay)
             train()
         return str(caught.value)
 
-    told, _ = two.run(work, BPSCOMPRESS_SECRET=SECRET, **APART)
+    told, _ = two.run(going("gloo", work), BPSCOMPRESS_SECRET=SECRET)
     assert "a message from worker 1 " in told
     assert "altered, repeated or reordered" in told
 
