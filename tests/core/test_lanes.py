@@ -164,6 +164,7 @@ def test_a_job_on_one_host_shares_memory_unless_told_not_to_and_then_lets_go(bac
         values = np.arange(12_000_000, dtype="f4") % 1000  # more than an arena holds
         assert (bps.push_pull(values * (1 + bps.rank()), "w", False) == 3 * values).all()
         during = arenas()
+        bps.barrier()  # or the other might leave, and close its lanes, before they are counted
         bps.shutdown()
         return during, arenas()
 
