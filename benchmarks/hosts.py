@@ -14,7 +14,6 @@ from contextlib import nullcontext
 from itertools import pairwise
 
 from bpscompress.bench.cluster import Process, calling, cluster, report, supervise
-from bpscompress.bench.network import free_port
 from bpscompress.bench.shapes import read_model
 from bpscompress.bench.steps import Meter
 from bpscompress.bench.units import link
@@ -65,14 +64,7 @@ def measure(args: argparse.Namespace, way: str, backend: str, count: int, sums: 
                 own = {**env, "BYTEPS_LOCAL_RANK": str(rank % count)}
                 processes.append(Process(f"worker {rank}", host, command, own))
         else:
-            shared |= {"MASTER_ADDR": hosts.workers[0].address, "MASTER_PORT": str(free_port())}
-            for rank in range(2 * count):
-                host = hosts.workers[rank // count]
-                place = {"RANK": rank, "WORLD_SIZE": 2 * count, "LOCAL_RANK": rank % count}
-                place |= {"GROUP_RANK": rank // count, "GROUP_WORLD_SIZE": 2}
-                own = shared | {k: str(v) for k, v in (place | {"LOCAL_WORLD_SIZE": count}).items()}
-                own["GLOO_SOCKET_IFNAME"] = host.interface
-                processes.append(Process(f"worker {rank}", host, command, own))
+            processes = hosts.as_ranks(command, shared, count)
         supervise(processes, records.append)
     return records[0]
 

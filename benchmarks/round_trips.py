@@ -2,7 +2,8 @@
 
     python benchmarks/round_trips.py [--link 1gbit] [--round-trip 100] [--megabytes 2] [--loss 0.01]
 
-Two workers and a server each have a host. The bytes' time is that on the same link with no delay.
+Two workers and a server each have a host, and `--backend torch` does without the server.
+The bytes' time is that on the same link with no delay.
 The first line is for a plain TCP connection from each worker, whose bytes the server sends back.
 """
 
@@ -79,7 +80,11 @@ def measure(args: argparse.Namespace, round_trip: float, loss: float) -> list[fl
         supervise([Process(*role, {}) for role in roles], records.append)
         del records[0]  # the faster of the two
         command = calling(work, args.tensors, int(args.megabytes * 250_000))
-        Cluster(hosts[:2], hosts[2:]).run(command, records.append)
+        cluster = Cluster(hosts[:2], hosts[2:])
+        if args.backend == "torch":
+            supervise(cluster.as_ranks(command, {}), records.append)
+        else:
+            cluster.run(command, records.append)
     return [each["seconds"] for each in records]
 
 
@@ -89,6 +94,7 @@ def main() -> None:
     parser.add_argument("--round-trip", type=float, default=100, help="in ms")
     parser.add_argument("--megabytes", type=float, default=2, help="from each worker, in a round")
     parser.add_argument("--tensors", type=int, nargs="+", default=[1, 50, 500, 2000])
+    parser.add_argument("--backend", choices=["server", "torch"], default="server")
     parser.add_argument("--loss", type=float, default=0, help="the share of packets that is lost")
     parser.add_argument(
         "--tcp", nargs="+", default=[], help="for all hosts, as congestion_control=reno"

@@ -16,8 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from bpscompress.bench.cluster import Process, calling, cluster, report, supervise
-from bpscompress.bench.network import free_port
+from bpscompress.bench.cluster import calling, cluster, report, supervise
 from bpscompress.bench.steps import Meter
 from bpscompress.bench.units import link, link_text
 from bpscompress.settings import JOB_FOLDER
@@ -81,24 +80,9 @@ def work(args: argparse.Namespace, method: str, steps: int, interface: str) -> N
 def measure(args: argparse.Namespace, method: str, steps: int, speed: float | None) -> Any:
     records: list[Any] = []
     with cluster(speed, args.workers, 0) as hosts:
-        shared = {
-            "MASTER_ADDR": hosts.workers[0].address,
-            "MASTER_PORT": str(free_port()),
-            "WORLD_SIZE": str(args.workers),
-            "LOCAL_RANK": "0",
-            "LOCAL_WORLD_SIZE": "1",
-            "HF_HUB_OFFLINE": "1",  # these hosts reach only each other
-        }
-        processes = [
-            Process(
-                f"worker {rank}",
-                host,
-                calling(work, args, method, steps, host.interface),
-                shared | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": host.interface},
-            )
-            for rank, host in enumerate(hosts.workers)
-        ]
-        supervise(processes, records.append)
+        command = calling(work, args, method, steps, hosts.workers[0].interface)
+        offline = {"HF_HUB_OFFLINE": "1"}  # these hosts reach only each other
+        supervise(hosts.as_ranks(command, offline), records.append)
     return records[0]
 
 

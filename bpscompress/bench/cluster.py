@@ -83,6 +83,21 @@ class Cluster:
         roles = {role: own_module("bpscompress", role) for role in ("scheduler", "server")}
         supervise(self.with_roles(roles | {"worker": command}, env), listener)
 
+    def as_ranks(
+        self, command: Sequence[str], env: Mapping[str, str], per_host: int = 1
+    ) -> list[Process]:
+        """A job as torchrun's variables describe it."""
+        hosts, processes = self.workers, []
+        shared = {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": free_port(), **env}
+        shared |= {"WORLD_SIZE": len(hosts) * per_host, "LOCAL_WORLD_SIZE": per_host}
+        for rank in range(len(hosts) * per_host):
+            number, local_rank = divmod(rank, per_host)
+            own = {"RANK": rank, "LOCAL_RANK": local_rank, "GROUP_RANK": number} | shared
+            own |= {"GROUP_WORLD_SIZE": len(hosts), "GLOO_SOCKET_IFNAME": hosts[number].interface}
+            texts = {name: str(value) for name, value in own.items()}
+            processes.append(Process(f"worker {rank}", hosts[number], command, texts))
+        return processes
+
     def with_roles(
         self, commands: Mapping[str, Sequence[str]], env: Mapping[str, str]
     ) -> list[Process]:
