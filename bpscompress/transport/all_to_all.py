@@ -40,6 +40,8 @@ _LEAST_PAUSE, _PAUSE_WHILE_BUSY, _LONGEST_PAUSE = 0.0005, 0.002, 0.1
 _PAUSE_WHILE_WORKING, _WORTH_A_CYCLE = 0.03, 800_000
 _ALL = 1 << 62  # a rank that is leaving needs no more messages
 _VERDICT_SECONDS = 3.0
+# A rank that has closed its connections may be in one cycle, and have the cause ready for the next.
+_CYCLES_OF_GRACE = 2
 _PLACING_SECONDS = 1.0  # for so long after its own request, a rank expects the same from the others
 
 
@@ -57,6 +59,8 @@ class AllToAll:
         self._held_up = False  # by this rank's kernels
         self._leaving = False
         self._complaint: JobError | None = None
+        self._broken: PeerLost | None = None
+        self._cycles_of_grace = _CYCLES_OF_GRACE
         self._is_ending = False  # the last cycle has shown that a rank has left
         # In messages through the mesh: what each rank must have before the end, and what it has.
         self._owed: list[int] | None = None
@@ -98,9 +102,9 @@ class AllToAll:
         return type(self._failures[0])(*self._failures[0].args)
 
     def note_closed(self, rank: int) -> None:
-        """If that rank has died, the next cycle says so instead. After the last, nobody hears."""
+        """After the last cycle that is as it should be, and nobody hears of it."""
         ends = " and ".join(self.labels[each] for each in sorted([self.rank, rank]))
-        self._complaint = self._complaint or PeerLost(f"a connection between {ends} has broken")
+        self._broken = self._broken or PeerLost(f"a connection between {ends} has broken")
         self.hurry()
 
     def leave(self) -> None:
@@ -152,7 +156,7 @@ class AllToAll:
         """Returns whether any rank sent anything, and who has left, if this cycle is the last."""
         leaving, working = self._leaving, self._has_results_to_give()
         shares: list[list[Bytes]]
-        if complaint := self._complaint:
+        if complaint := self._next_complaint():
             word = json.dumps([str(complaint), isinstance(complaint, PeerLost)]).encode()
             shares = [[_FRAME.pack(_ABORT, len(word)), word]] * len(self.labels)
         else:
@@ -191,6 +195,13 @@ class AllToAll:
         self._is_ending = (all if any(groups) else any)(left)
         last &= self._is_ending
         return any(sending), self.labels[left.index(1)] if last else None
+
+    def _next_complaint(self) -> JobError | None:
+        if self._complaint or self._broken is None:
+            return self._complaint
+        self._cycles_of_grace -= 1
+        self.hurry()
+        return self._broken if self._cycles_of_grace < 0 else None
 
     def _has_results_to_give(self) -> bool:
         """What it sends after its first rest does not count, or the end might never come."""
@@ -252,7 +263,7 @@ class _AllToAllEnd(End[Item]):
     def deliver(self, event: Item) -> None:
         self.inbox.put(event)
         if self._side:
-            self._side.bell.ring()
+            self._side.wake()
 
     def poll(self, seconds: float) -> list[Item | Message]:  # type: ignore[override]
         self._waiting = seconds > 0
@@ -266,7 +277,7 @@ class _AllToAllEnd(End[Item]):
             self._waiting = False
 
     def wake(self) -> None:
-        self._side.bell.ring() if self._side else super().wake()
+        self._side.wake() if self._side else super().wake()
 
     def fail(self, reason: str, lost: bool = False) -> JobError:
         return self._cycles.fail(reason, lost)

@@ -23,8 +23,6 @@ from .lanes import Watch
 from .link import Bytes
 from .sealing import Seal
 
-CONNECT_SECONDS = 10.0
-
 _LENGTH, _GREETING = struct.Struct("<Q"), struct.Struct("<32sI")
 # A slow link would otherwise wake the loop for each packet.
 _WAKING_BYTES = 1 << 16
@@ -154,8 +152,8 @@ class Outlet(NamedTuple):
     port: int
     token: str
 
-    def dial(self, own_rank: int) -> socket.socket:
-        peer = socket.create_connection((self.address, self.port), CONNECT_SECONDS)
+    def dial(self, own_rank: int, seconds: float) -> socket.socket:
+        peer = socket.create_connection((self.address, self.port), seconds)
         with suppress(OSError):  # the listener will miss it
             peer.sendall(_GREETING.pack(self.token.encode(), own_rank), _FLAGS)
         return peer
@@ -170,12 +168,12 @@ class Listener:
         self._socket.setblocking(False)
         self.outlet = Outlet(address, self._socket.getsockname()[1], secrets.token_hex(16))
 
-    def accept(self, ranks: Collection[int]) -> dict[int, socket.socket]:
+    def accept(self, ranks: Collection[int], seconds: float) -> dict[int, socket.socket]:
         """Those of the ranks that call in time. It hangs up on anyone else."""
         found: dict[int, socket.socket] = {}
         unknown: dict[int, socket.socket] = {}
         (poller := select.poll()).register(self._socket, select.POLLIN)
-        deadline = time.monotonic() + CONNECT_SECONDS
+        deadline = time.monotonic() + seconds
         while len(found) < len(ranks) and (seconds := deadline - time.monotonic()) > 0:
             for fd, _ in poller.poll(1000 * seconds):
                 if fd == self._socket.fileno():

@@ -51,7 +51,7 @@ class Gloo:
         self._cable_seals: Seals | None = None
         self.pool = Pool(_POOL_BYTES)
         self.mesh: Mesh | None = None  # unless some ranks cannot connect
-        mesh = Mesh(self.pool, settings.shares_memory, _own_address(settings))
+        mesh = Mesh(self.pool, settings.shares_memory, _own_address(settings), settings.timeout)
         try:
             if self._join(settings, mesh, timedelta(seconds=settings.timeout)):
                 self.mesh = mesh

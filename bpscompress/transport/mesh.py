@@ -4,8 +4,8 @@ import select
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from threading import Thread
 from typing import NamedTuple
 
 from .bell import Bell
@@ -14,7 +14,7 @@ from .lanes import Lane, Lanes
 from .link import Bytes, Message
 from .pool import Pool
 
-_DIALLERS = 64
+_CONNECT_SECONDS = 10.0
 
 
 class Contact(NamedTuple):
@@ -25,17 +25,18 @@ class Contact(NamedTuple):
 
 
 class Side:
-    """A worker's ways, or a server's. One thread uses them, and any may ring the `bell` or read
+    """A worker's ways, or a server's. One thread uses them, and any may call `wake` or read
     the counts of messages."""
 
     def __init__(self, pool: Pool) -> None:
-        self.bell, self.lanes, self._pool = Bell(), Lanes(self._watch), pool
+        self.lanes, self._pool = Lanes(self._watch), pool
+        self._bell: Bell | None = Bell()  # its descriptors go with the last reference to it
         self.by_rank: dict[int, Lane | Cable] = {}
         self.on_close: Callable[[int], None] = lambda rank: None  # of the way to that rank
         self.sent: Counter[int] = Counter()
         self.received: Counter[int] = Counter()
         self._poller = select.poll()
-        self._poller.register(self.bell.fd, select.POLLIN)
+        self._poller.register(self._bell.fd, select.POLLIN)
 
     def allocate(self, size: int) -> memoryview:
         return (self.lanes if self.lanes.are_in_use else self._pool).allocate(size)
@@ -46,8 +47,9 @@ class Side:
 
     def poll(self, seconds: float) -> list[Message]:
         messages: list[Message] = []
+        assert self._bell is not None
         ready = dict(self._poller.poll(1000 * seconds))
-        self.bell.reset(ready.pop(self.bell.fd, None) is not None)
+        self._bell.reset(ready.pop(self._bell.fd, None) is not None)
         for rank, way in self.by_rank.items() if ready else ():
             if way.fd in ready:
                 new = [Message(rank, data) for data in way.read()]
@@ -58,6 +60,10 @@ class Side:
         self.lanes.trim()
         return messages
 
+    def wake(self) -> None:
+        if bell := self._bell:
+            bell.ring()
+
     def add_cable(self, rank: int, peer: socket.socket, seals: Seals | None) -> None:
         self.by_rank[rank] = Cable(peer, rank, seals, self._pool.allocate, self._watch)
 
@@ -65,6 +71,7 @@ class Side:
         while self.by_rank:
             self.by_rank.popitem()[1].close()
         self.lanes.close()
+        self._bell = None
 
     def _watch(self, fd: int, events: int) -> None:
         if events:
@@ -74,8 +81,12 @@ class Side:
 
 
 class Mesh:
-    def __init__(self, pool: Pool, shares_memory: bool, address: str | None) -> None:
-        """Cables are to come to the `address`, if there is one."""
+    def __init__(
+        self, pool: Pool, shares_memory: bool, address: str | None, timeout: float
+    ) -> None:
+        """Cables are to come to the `address`, if there is one. The other ranks wait for this one
+        no longer than the `timeout`."""
+        self._patience = min(_CONNECT_SECONDS, timeout / 2)
         self.worker, self.server = Side(pool), Side(pool)
         self.obstacle = ""  # why this rank could not connect
         self._listener: Listener | None = None
@@ -106,7 +117,7 @@ class Mesh:
                 self.server.by_rank[caller] = lane
                 lane.trust()
         if self._listener:
-            for caller, peer in self._listener.accept({*names.values()}).items():
+            for caller, peer in self._listener.accept({*names.values()}, self._patience).items():
                 self.server.add_cable(caller, peer, seals and Seals(*reversed(seals)))
         self._stop_listening()
         if missing := sorted(others.keys() - self.server.by_rank.keys()):
@@ -131,14 +142,22 @@ class Mesh:
                 return False
             else:
                 outlets[peer] = contact.outlet
-        with ThreadPoolExecutor(_DIALLERS) as diallers:
-            calls = {peer: diallers.submit(outlet.dial, rank) for peer, outlet in outlets.items()}
-        for peer, call in calls.items():
+        sockets: dict[int, socket.socket] = {}
+
+        def call(peer: int, outlet: Outlet) -> None:
             try:
-                self.worker.add_cable(peer, call.result(), seals)
+                sockets[peer] = outlet.dial(rank, self._patience)
             except OSError as error:
-                address, port, _ = outlets[peer]
+                address, port, _ = outlet
                 self.obstacle = f"could not reach worker {peer} at {address}, port {port}: {error}"
+
+        callers = [Thread(target=call, args=each, daemon=True) for each in outlets.items()]
+        for caller in callers:
+            caller.start()
+        for caller in callers:
+            caller.join()
+        for peer, connected in sorted(sockets.items()):
+            self.worker.add_cable(peer, connected, seals)
         return not self.obstacle
 
     def _stop_listening(self) -> None:

@@ -11,7 +11,6 @@ from threading import Barrier
 import pytest
 
 import bpscompress as bps
-from bpscompress.transport import cables
 from bpscompress.transport.cables import Seals
 from bpscompress.transport.mesh import Mesh
 from bpscompress.transport.pool import Pool
@@ -32,7 +31,12 @@ def stack():
 @pytest.fixture
 def meshes(stack):
     """Those of two ranks, which have yet to connect."""
-    return [stack.enter_context(closing(Mesh(Pool(1 << 22), False, "127.0.0.1"))) for _ in "ab"]
+    return two_meshes(stack, timeout=60)
+
+
+def two_meshes(stack, timeout):
+    meshes = (Mesh(Pool(1 << 22), False, "127.0.0.1", timeout) for _ in range(2))
+    return [stack.enter_context(closing(each)) for each in meshes]
 
 
 @pytest.fixture
@@ -165,8 +169,8 @@ def test_if_one_rank_cannot_reach_another_none_uses_the_mesh(meshes, relay):
     assert f"could not reach worker 1 at 127.0.0.1, port {relay.port}" in meshes[0].obstacle
 
 
-def test_a_listener_does_not_wait_for_ever(meshes, monkeypatch):
-    monkeypatch.setattr(cables, "CONNECT_SECONDS", 0.5)
+def test_a_listener_does_not_wait_for_ever(stack):
+    meshes = two_meshes(stack, timeout=2)
     redirect(meshes[1], token="0" * 32)
     assert connect(meshes) == [False] * 2
     assert meshes[1].obstacle == "got no connection from worker 0"

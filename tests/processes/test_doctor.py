@@ -35,7 +35,9 @@ def test_a_sound_host_has_no_problem(jobs):
 
 def test_it_knows_every_variable_that_is_read():
     source = "".join(path.read_text() for path in ROOT.glob("bpscompress/settings/*.py"))
-    assert set(re.findall(r'"((?:DMLC|BYTEPS|BPSCOMPRESS)_[A-Z_]+)"', source)) == {*JOB_VARIABLES}
+    assert set(re.findall(r'"((?:DMLC|BYTEPS|BPSCOMPRESS|GLOO)_[A-Z_]+)"', source)) == {
+        *JOB_VARIABLES
+    }
 
 
 def test_it_asks_the_scheduler_without_joining_and_hides_the_secret(cluster):

@@ -1,19 +1,25 @@
 """Under the torch backend, payloads go straight from rank to rank, and Gloo is the last resort."""
 
+import ctypes
+import gc
 import os
 import re
+import socket
 import sys
 import time
 from unittest import mock
 
 import numpy as np
 import pytest
-from ways import WAYS, going, relayed
+from ways import WAYS, going, rejoin, relayed
 
 import bpscompress as bps
 from bpscompress._log import log
 from bpscompress.settings import read_settings
-from jobs import needs_namespaces, wait_until
+from bpscompress.transport import all_to_all
+from bpscompress.transport.cables import Outlet
+from jobs import APART, needs_namespaces, wait_until
+from ranks import variables_for
 
 pytestmark = pytest.mark.xdist_group("torch")
 
@@ -85,6 +91,78 @@ def test_a_connection_that_is_reset_fails_the_job_at_once_and_both_ends_are_name
 
     for told in two.run(relayed(work)):
         assert re.match(r"a connection between worker 0 .* and worker 1 .* has broken", told)
+
+
+@pytest.mark.parametrize("way", ["lanes", "cables"])
+def test_the_first_cause_stands_though_its_rank_hung_up_before_the_others_heard_it(two, way):
+    def work():
+        bps.barrier()
+        if bps.rank() == 2:
+            ctypes.PyDLL(None).sleep(2)  # with the GIL, so no cycle ends
+        with pytest.raises(bps.JobError) as caught:  # noqa: PT012
+            if bps.rank() == 1:
+                time.sleep(0.5)
+                with mock.patch.object(all_to_all, "_VERDICT_SECONDS", 0.1):
+                    bps.default_job().engine.pipeline.abort("found the real cause")
+                    bps.barrier()
+            bps.barrier()
+        return str(caught.value)
+
+    assert all("found the real cause" in told for told in two.run(going(way, work), 3))
+
+
+@pytest.mark.slow("pytorch")
+def test_calls_that_a_firewall_drops_are_given_up_before_the_others_give_up(two):
+    def work():
+        dial = Outlet.dial
+        with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+            place = full.getsockname()
+
+            def unanswered(outlet, rank, seconds):
+                return dial(outlet._replace(port=place[1]) if rank else outlet, rank, seconds)
+
+            with socket.create_connection(place):
+                os.environ["BPSCOMPRESS_TIMEOUT"] = "8"
+                rejoin(unanswered)
+        return bps.allgather_object(bps.rank())
+
+    assert two.run(work) == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_a_job_leaves_no_descriptor_for_the_collector_to_close(two, is_apart):
+    def work():
+        counts = []
+        gc.disable()
+        try:
+            for _ in range(4):
+                rejoin(is_apart=is_apart)
+                counts.append(len(os.listdir("/proc/self/fd")))
+        finally:
+            gc.enable()
+        return counts[-1] - counts[0]
+
+    assert max(two.run(work)) < 4
+
+
+AFTER_THE_MAIN_THREAD = """
+import threading, bpscompress as bps, bpscompress.transport.gloo
+
+def main():
+    threading.main_thread().join()
+    bps.init()
+    print(bps.allgather_object(bps.rank()))
+    bps.shutdown()
+
+threading.Thread(target=main).start()
+"""
+
+
+@pytest.mark.slow("pytorch")
+def test_a_thread_that_outlives_the_main_one_may_join(cluster):
+    cluster.variables, command = APART, [sys.executable, "-c", AFTER_THE_MAIN_THREAD]
+    for rank in [cluster.start(command, **own) for own in variables_for(2)]:
+        assert (rank.wait(120), "[0, 1]" in rank.output) == (0, True), rank.output
 
 
 def test_an_altered_payload_fails_the_job(two):

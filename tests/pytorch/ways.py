@@ -22,7 +22,7 @@ def rejoin(dial=Outlet.dial, is_apart=True):
 def going(way, work):
     """Under "both" rank 1 shares no memory, and under "gloo" a firewall stops its calls."""
 
-    def refuse(outlet, rank):
+    def refuse(*_):
         raise ConnectionRefusedError("refused")
 
     def rejoin_and_work():
@@ -40,11 +40,11 @@ def relayed(work):
     def rejoin_and_work():
         relays, dial, last = [], Outlet.dial, bps.size() - 1
 
-        def dial_relay(outlet, rank):
+        def dial_relay(outlet, rank, seconds):
             if rank != last:
-                return dial(outlet, rank)
+                return dial(outlet, rank, seconds)
             relays.append(relay := stack.enter_context(Proxy(outlet.port)))
-            return dial(outlet._replace(port=relay.port), rank)
+            return dial(outlet._replace(port=relay.port), rank, seconds)
 
         with ExitStack() as stack:
             rejoin(dial_relay)
