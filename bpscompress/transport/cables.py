@@ -24,8 +24,9 @@ from .link import Bytes
 from .sealing import Seal
 
 _LENGTH, _GREETING = struct.Struct("<Q"), struct.Struct("<32sI")
-# A slow link would otherwise wake the loop for each packet.
-_WAKING_BYTES = 1 << 16
+# A slow link would otherwise wake the loop for each packet. Do not raise it: with 64 KiB, a round
+# on a long link takes several round trips more (benchmarks/round_trips.py --backend torch).
+_WAKING_BYTES = 1 << 14
 _LONG_BYTES = 1 << 16
 _IDLE_SECONDS = 60  # before a probe, so that no firewall forgets the connection
 _FLAGS = int(socket.MSG_NOSIGNAL)
