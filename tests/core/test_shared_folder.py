@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import bpscompress as bps
 from bpscompress.checkpoint import files
 from bpscompress.exchange.pipeline import Pipeline
+from bpscompress.transport.cables import Cable
 from forked import torch_is_slow
 from interrupting import contents_of
 from jobs import APART, needs_namespaces
@@ -49,7 +50,19 @@ def traffic():
             counts.extend([*sent, *due])
             return plain(self, data, sent, due)
 
-        with mock.patch.object(Gloo, "start_exchange", start):
+        def write(self, data, plain=Cable.send):
+            counts.append(len(data))
+            plain(self, data)
+
+        def read(self, plain=Cable.read):
+            messages = [*plain(self)]
+            counts.extend(map(len, messages))
+            return messages
+
+        with (
+            mock.patch.object(Gloo, "start_exchange", start),
+            mock.patch.multiple(Cable, send=write, read=read),
+        ):
             yield counts
         return
 
